@@ -8,6 +8,7 @@ from dataclasses import replace
 from paddle_pp_passes.analysis.cost.job_hardware import hardware_for
 from paddle_pp_passes.compiler.chunks import best_chunks, chooses_chunks, with_stages
 from paddle_pp_passes.compiler.fitting import Attempt, Settings, fit_memory_limit, leanest_settings
+from paddle_pp_passes.compiler.folding import run_folded
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend.capture import capture
 from paddle_pp_passes.frontend.model import Model
@@ -118,18 +119,22 @@ class Compiler:
 
     def run(self, passes: Sequence[Pass], rank: int = 0, observer: Observer | None = None) -> Unit:
         """Capture the model for training, and run just these passes."""
-        unit = capture(
-            self.model,
-            self.recipe,
-            self.mesh,
-            rank,
-            self.options.device,
-            training=True,
-            narrowed=bool(self.options.mix_precision),
-        )
-        unit.hardware = self.hardware
+
+        def captured(may_fold: bool) -> Unit:
+            unit = self._capture(self.model, rank, training=True, may_fold=may_fold)
+            unit.hardware = self.hardware
+            return unit
+
+        if observer is None:
+            return run_folded(captured, passes, self.options)
+        unit = captured(False)
         run_passes(passes, unit, observer)
         return unit
+
+    def _capture(self, model: Model, rank: int, **settings: bool) -> Unit:
+        where = self.mesh, rank, self.options.device
+        narrowed = bool(self.options.mix_precision)
+        return capture(model, self.recipe, *where, narrowed=narrowed, **settings)
 
     def evaluation(self, training: Unit, predicting: Signature | None = None) -> Unit:
         """The forward-only unit that runs on the states of `training`.
@@ -139,20 +144,18 @@ class Compiler:
         options = self.options
         rank = training.rank(0)
         model = replace(self.model, signature=predicting or self.model.signature)
-        where = self.mesh, rank, options.device
-        unit = capture(
-            model,
-            self.recipe,
-            *where,
-            training=False,
-            predicting=bool(predicting),
-            narrowed=bool(options.mix_precision),
-        )
-        # Ring ids name communicators, which both units use.
-        unit.rings, unit.hardware = training.rings, training.hardware
-        if options.effective_sharding_stage:
-            unit.sharding = replace(training.sharding)
-            unit.facts.add(Fact.SHARDS)
+
+        def captured(may_fold: bool) -> Unit:
+            unit = self._capture(
+                model, rank, training=False, predicting=bool(predicting), may_fold=may_fold
+            )
+            # Ring ids name communicators, which both units use.
+            unit.rings, unit.hardware = training.rings, training.hardware
+            if options.effective_sharding_stage:
+                unit.sharding = replace(training.sharding)
+                unit.facts.add(Fact.SHARDS)
+            return unit
+
         placement = training.schedule.placement
         passes = [
             *self._forward_passes(),
@@ -166,8 +169,8 @@ class Compiler:
         ]
         provided = {Fact.MODEL, *(f for each in passes + self._extra_passes for f in each.provides)}
         extra = [each for each in self._extra_passes if provided.issuperset(each.requires)]
-        run_passes(insert_passes(passes, extra, unit.facts), unit)
-        return unit
+        known = [Fact.MODEL, *([Fact.SHARDS] if options.effective_sharding_stage else [])]
+        return run_folded(captured, insert_passes(passes, extra, known), options)
 
     def _training_passes(self) -> list[Pass]:
         options = self.options

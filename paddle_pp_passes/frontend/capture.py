@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from paddle_pp_passes.errors import CompileError, ConfigError
+from paddle_pp_passes.frontend.equal_blocks import equal_blocks
 from paddle_pp_passes.frontend.model import Model, Weight
 from paddle_pp_passes.frontend.mutation import isolate_mutations
 from paddle_pp_passes.frontend.optimizer import Recipe
@@ -34,11 +35,12 @@ def capture(
     training: bool,
     predicting: bool = False,
     narrowed: bool = False,
+    may_fold: bool = False,
 ) -> Unit:
     """Trace the model for the replica and tensor-parallel position of process `rank`.
 
     If `predicting`, the program ends in the model's output, and has no loss. `narrowed` says
-    that mixed precision will follow.
+    that mixed precision will follow. With `may_fold`, the program may lack repeated layers.
     """
     at = mesh.coordinates(rank)
     unit = Unit(
@@ -49,9 +51,12 @@ def capture(
         group = tensor_parallel.Group(mesh.mp_degree, at.mp, unit.rings.tensor().id)
     has_kernels = unit.target.has_fused_kernels
     kernels = gpu_kernels.kept(narrowed=narrowed) if has_kernels else gpu_kernels.definitions()
-    traced = trace(model, group, kernels, evaluating=not training)
-    trained = [weight for weight, _ in traced.weights if training and recipe.trains(weight.key)]
-    hooks = {weight.key: trace_hooks(model, weight) for weight in trained}
+    if may_fold:
+        unit.repeats = equal_blocks(model)
+    traced = trace(model, group, kernels, unit.repeats, evaluating=not training)
+    used = unit.repeats.spread_names(weight.key for weight, _ in traced.weights)
+    trained = [key for key in used if training and recipe.trains(key)]
+    hooks = {key: trace_hooks(model, model.weights[key]) for key in trained}
     unit.put(HOOKS, {key: each for key, each in hooks.items() if each})
     unit.program, unit.loss_is_mean = traced.program, counts_samples(traced.returned)
     for weight in model.weights.values():

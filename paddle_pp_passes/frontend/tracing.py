@@ -11,12 +11,14 @@ import paddle
 from paddle.base.framework import EagerParamBase
 from paddle.jit import dy2static
 
+from paddle_pp_passes.frontend.equal_blocks import skipping
 from paddle_pp_passes.frontend.model import Model, Weight
 from paddle_pp_passes.frontend.returned import Returned
 from paddle_pp_passes.frontend.tracer.function import trace_function
 from paddle_pp_passes.frontend.tracer.patching import Patch
 from paddle_pp_passes.ir import ops, tensor_parallel
 from paddle_pp_passes.ir.labels import Label, Role
+from paddle_pp_passes.ir.repeats import Repeats
 from paddle_pp_passes.ir.step.state import input_name
 from paddle_pp_passes.ir.values import Program, Value
 
@@ -29,9 +31,14 @@ class Trace:
 
 
 def trace(
-    model: Model, group: tensor_parallel.Group, kernels: list[Patch], *, evaluating: bool
+    model: Model,
+    group: tensor_parallel.Group,
+    kernels: list[Patch],
+    skipped: Repeats,
+    *,
+    evaluating: bool,
 ) -> Trace:
-    """Trace `model(*inputs)`. The model is left as it was found."""
+    """Trace `model(*inputs)`, without the copies in `skipped`. Leaves the model as it was found."""
     layer, types = model.layer, model.input_types
     specs = [
         paddle.static.InputSpec(kind.shape, kind.dtype, input_name(index), stop_gradient=True)
@@ -40,6 +47,7 @@ def trace(
     with (
         _evaluation_mode(model.signature.layers(layer) if evaluating else []),
         _local_parameters(model) as stand_ins,
+        skipping(layer, skipped),
         _layer_log(layer) as log,
         tensor_parallel.capturing_for(group),
     ):

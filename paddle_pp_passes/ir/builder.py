@@ -89,15 +89,9 @@ def inserting(
 
     The list that this yields holds the new ops once the block has ended.
     """
-    if before is not None:
-        pir.set_insertion_point(before)
-    elif after is not None:
-        pir.set_insertion_point_after(after)
-    else:
-        pir.reset_insertion_point_to_end()
-    boundary = next((op.id() for op in _ops_behind_cursor()), None)
-    added: list[Operation] = []
-    try:
+    with placed(before=before, after=after):
+        boundary = next((op.id() for op in _ops_behind_cursor()), None)
+        added: list[Operation] = []
         yield added
         for op in _ops_behind_cursor():
             if op.id() == boundary:
@@ -105,6 +99,19 @@ def inserting(
             label.apply(op)
             added.append(op)
         added.reverse()
+
+
+@contextmanager
+def placed(*, before: Operation | None = None, after: Operation | None = None) -> Iterator[None]:
+    """`inserting`, for ops that come with their labels."""
+    if before is not None:
+        pir.set_insertion_point(before)
+    elif after is not None:
+        pir.set_insertion_point_after(after)
+    else:
+        pir.reset_insertion_point_to_end()
+    try:
+        yield
     finally:
         # An insertion point dangles once the op beside it is erased.
         pir.set_insertion_point_to_block_end(paddle.static.default_main_program().global_block())

@@ -12,6 +12,7 @@ from paddle_pp_passes.hardware import Hardware
 from paddle_pp_passes.ir.distributed.sharding import Sharding
 from paddle_pp_passes.ir.distributed.topology import Coordinates, Mesh, Rings
 from paddle_pp_passes.ir.facts import Contract, Fact, Result, ResultField, T
+from paddle_pp_passes.ir.repeats import Repeats
 from paddle_pp_passes.ir.step.plan import RankPlan
 from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.values import Program, Value
@@ -80,6 +81,8 @@ class Unit:
     _typed_results: dict[str, object] = field(default_factory=dict)
     contract: Contract | None = None
     """Set by the pass manager while a built-in pass runs."""
+    repeats: Repeats = field(default_factory=Repeats)
+    """The layers that the program leaves out while it is folded. A user's pass never sees any."""
 
     def __post_init__(self) -> None:
         self.rings = Rings(self.mesh)

@@ -23,6 +23,8 @@ class Pass(Options):
     """Facts that it establishes, and that therefore must not hold yet."""
     conflicts: ClassVar[tuple[str, ...]] = (Fact.JOBS,)
     """Facts that must not hold yet. Once there are jobs, changing the program has no effect."""
+    _takes_folded: ClassVar[bool] = False
+    """For built-in passes: it treats equal layers alike, and heeds `unit.repeats` in its tables."""
 
     @abstractmethod
     def run(self, unit: Unit) -> None:

@@ -41,10 +41,10 @@ def _ends_a_checked_run(each: Pass, following: Pass | None) -> bool:
     """A check costs about as much as a pass, so built-in passes in a row share one."""
     if following is None or Fact.JOBS in following.provides:
         return True
-    return not (_is_built_in(each) and _is_built_in(following))
+    return not (is_built_in(each) and is_built_in(following))
 
 
-def _is_built_in(each: Pass) -> bool:
+def is_built_in(each: Pass) -> bool:
     return type(each).__module__.startswith("paddle_pp_passes.")
 
 
@@ -52,7 +52,7 @@ def _run_under_contract(each: Pass, unit: Unit) -> None:
     """Only built-in passes are held to their declarations: a user's may read any field."""
     declared = frozenset({*each.requires, *each.optionally_requires, *each.provides})
     outer = unit.contract
-    unit.contract = Contract(each.name, declared) if _is_built_in(each) else None
+    unit.contract = Contract(each.name, declared) if is_built_in(each) else None
     try:
         each.run(unit)
         for fact in each.provides:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from paddle_pp_passes.ir.repeats import Repeats
 from paddle_pp_passes.ir.unit import Unit
 
 
@@ -16,6 +17,16 @@ class Outcome(NamedTuple):
 
 class Outcomes(list[Outcome]):
     """A fusion pass leaves one in `unit.results`."""
+
+    def spread(self, repeats: Repeats) -> Outcomes:
+        """With those of the layers that the program left out."""
+        return Outcomes(
+            repeats.spread(
+                self,
+                lambda each: each.layer,
+                lambda each, rename: each._replace(layer=rename(each.layer)),
+            )
+        )
 
 
 def outcomes_of(unit: Unit) -> list[Outcome]:

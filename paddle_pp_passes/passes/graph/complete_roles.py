@@ -26,6 +26,7 @@ class CompleteRoles(Pass):
     name: ClassVar[str] = "pp_complete_roles"
     optionally_requires = (Fact.MODEL,)
     provides = (Fact.ROLES,)
+    _takes_folded = True
 
     def run(self, unit: Unit) -> None:
         all_ops = ops.ops_of(unit.program)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import ClassVar
 
 import paddle
@@ -25,6 +26,7 @@ class Differentiate(Pass):
     requires = (Fact.MODEL, Fact.ROLES)
     provides = (Fact.GRADIENTS, step_count.COUNTER)
     conflicts = (Fact.STAGES,)
+    _takes_folded = True
 
     def run(self, unit: Unit) -> None:
         weights: list[tuple[str, Value]] = []
@@ -49,8 +51,9 @@ class Differentiate(Pass):
             )
         if not any(terms.values()):
             raise CompileError("the loss depends on no parameter that the optimizer trains")
-        found = [(key, term) for key, value in weights for term in terms[value_id(value)]]
-        for number, (key, term) in enumerate(found):
+        numbers = Counter[str]()
+        for key, term in ((k, term) for k, value in weights for term in terms[value_id(value)]):
+            number, numbers[key] = numbers[key], numbers[key] + 1
             producer = term.get_defining_op()
             with builder.inserting(Label.of(producer), after=producer) as added:
                 builder.output(term, f"{state.slot_name(key, state.GRADIENT_SLOT)}#{number}")

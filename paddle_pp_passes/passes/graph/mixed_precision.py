@@ -41,6 +41,7 @@ class MixPrecision(Pass, MixedPrecision):
     requires = (Fact.MODEL, Fact.ROLES)
     optionally_requires = (Fact.FUSED_FORWARD,)
     conflicts = (Fact.GRADIENTS, Fact.STAGES)
+    _takes_folded = True
 
     def run(self, unit: Unit) -> None:
         wide = {w.full_type.dtype for w in unit.model.weights.values() if w.full_type.is_float}

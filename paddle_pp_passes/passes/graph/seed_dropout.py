@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from paddle_pp_passes.ir import builder, ops
+from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.labels import Label, Mark, has_mark
 from paddle_pp_passes.ir.step import state
@@ -24,6 +24,7 @@ class SeedDropout(Pass):
     requires = (Fact.MODEL,)
     optionally_requires = (TENSOR_PARALLEL,)
     conflicts = (Fact.FUSED_FORWARD, Fact.GRADIENTS, Fact.STAGES)
+    _takes_folded = True
 
     def run(self, unit: Unit) -> None:
         dropouts = [
@@ -35,12 +36,16 @@ class SeedDropout(Pass):
         degree = unit.mesh.mp_degree
         by_hand = dropouts and degree > 1 and unit.model.splits_itself
         split_values = _split_values(unit) if by_hand else set()
-        seeds_type = TensorType((len(dropouts) * degree,), "int32")
-        for number, (op, outer) in enumerate(dropouts):
+        # The layers that a folded program leaves out keep their numbers.
+        layers = [(labels.layer(outer), True) for _, outer in dropouts]
+        every = list(unit.repeats.spread(layers, lambda pair: pair[0], lambda *_: ("", False)))
+        numbers = [number for number, (_, is_present) in enumerate(every) if is_present]
+        seeds_type = TensorType((len(every) * degree,), "int32")
+        for number, (op, outer) in zip(numbers, dropouts, strict=True):
             # Tensor-parallel ranks must drop the same elements of a value that they all hold.
             is_part = has_mark(op, Mark.OWN_PART) or value_id(op.result(0)) in split_values
             own = unit.mp_rank if is_part else 0
-            index = own * len(dropouts) + number
+            index = own * len(every) + number
             with builder.inserting(Label.of(outer), before=outer):
                 # The kernel reads its seed on the host, and would stop a GPU to fetch it.
                 seeds = builder.feed(state.DROPOUT_SEEDS, seeds_type, on_host=True)

@@ -19,6 +19,7 @@ class Simplify(Pass):
     requires = (Fact.MODEL,)
     optionally_requires = (Fact.GRADIENTS,)  # Differentiation must still see `detach`.
     conflicts = (Fact.STAGES,)
+    _takes_folded = True
 
     def run(self, unit: Unit) -> None:
         for op in ops.ops_of(unit.program):

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir import labels, ops
+from paddle_pp_passes.ir.repeats import Rename
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.options import TensorStyle
 from paddle_pp_passes.passes.base import Pass, register_pass
@@ -36,19 +37,20 @@ class TensorParallel(Pass):
     requires = (Fact.MODEL,)
     provides = (TENSOR_PARALLEL,)
     conflicts = (Fact.ROLES, Fact.GRADIENTS, Fact.STAGES)
+    _takes_folded = True
 
     tensor_parallel: Mapping[str, TensorStyle] | None = None
     """Overrides the choice, by patterns of sublayer names."""
     sequence_parallel: bool = False
 
     def run(self, unit: Unit) -> None:
-        model, graph = unit.model, Graph(unit)
+        model, graph, repeats = unit.model, Graph(unit), unit.repeats
         styles = styles_by_weight(model, self.tensor_parallel or {})
         choice = Choice(graph, styles, model.splits or None)
         whole = _reasons_for_whole(unit, graph, choice, styles)
         if not model.splits:
             _check_choice(unit, choice, styles, whole)
-            model.splits = choice.weights()
+            model.splits = repeats.spread_keys(choice.weights())
         for key in model.splits:
             local = model.local_type(key)
             unit.states[key] = replace(unit.states[key], type=local, span=(0, local.numel))
@@ -63,18 +65,25 @@ class TensorParallel(Pass):
         )
         split = _describe_splits(unit, graph, choice)
         rewriter.run()
+        stopped = (key for key in whole if key not in styles and choice.obstacle(key))
+        gathers = (_name(node) for node in rewriter.gathers if not ops.output_name(node.op))
+        rows = (labels.layer(node.op) for node in (sequence.scattered if sequence else ()))
         outcome = TensorParallelism(
             graph.degree,
             split,
-            whole,
-            tuple(key for key in whole if key not in styles and choice.obstacle(key)),
-            tuple(_name(node) for node in rewriter.gathers if not ops.output_name(node.op)),
-            rewriter.partial_gradients,
-            len(sequence.scattered) if sequence else None,
+            repeats.spread_keys(whole),
+            tuple(repeats.spread_names(stopped)),
+            tuple(repeats.spread(gathers, lambda text: text.partition(":")[0], _renamed)),
+            frozenset(repeats.spread_names(rewriter.partial_gradients)),
+            len(list(repeats.spread_names(rows))) if sequence else None,
             frozenset(sequence.free_lengths if sequence else ()),
         )
         unit.put(TENSOR_PARALLEL, outcome)
         ops.remove_dead_ops(unit.program)
+
+
+def _renamed(text: str, rename: Rename) -> str:
+    return rename(text)
 
 
 def _name(node: Node) -> str:
@@ -128,7 +137,7 @@ def _describe_splits(unit: Unit, graph: Graph, choice: Choice) -> dict[str, str]
         if (style := style_of(node, choice.layouts.get(node))) != "whole"
         for key in graph.weights_of(node)
     }
-    described = {}
+    styles, described = unit.repeats.spread_keys(styles), {}
     for key, weight in unit.model.weights.items():
         if split := unit.model.splits.get(key):
             size, degree = weight.full_type.shape[split.axis], graph.degree

@@ -40,6 +40,7 @@ class CPUKernels(Pass):
     requires = (Fact.GRADIENTS,)
     optionally_requires = (Fact.MODEL,)
     conflicts = (Fact.STAGES,)
+    _takes_folded = True
 
     fuse_linears: bool = True
     """Off where weights are gathered: the fused op needs a matrix and its bias at once."""

@@ -27,6 +27,7 @@ class FuseCPUForward(Pass):
     name: ClassVar[str] = "pp_fuse_cpu_forward"
     requires = (Fact.MODEL, Fact.ROLES)
     conflicts = (Fact.GRADIENTS, Fact.STAGES)
+    _takes_folded = True
 
     flash_attention: bool = True
     fusions: Fusions = Fusions()

@@ -25,6 +25,7 @@ class FuseBiases(Pass):
     name: ClassVar[str] = "pp_fuse_biases"
     requires = (Fact.GRADIENTS,)
     conflicts = (PACKED, Fact.STAGES)
+    _takes_folded = True
 
     gathers_weights: bool = False
 
@@ -81,6 +82,7 @@ class KeepSeedsOnHost(Pass):
     name: ClassVar[str] = "pp_keep_seeds_on_host"
     requires = (Fact.GRADIENTS,)
     conflicts = (Fact.STAGES,)
+    _takes_folded = True
 
     def run(self, unit: Unit) -> None:
         for op in ops.ops_of(unit.program):

@@ -32,6 +32,7 @@ class FuseForward(Pass):
     requires = (Fact.MODEL, Fact.ROLES)
     provides = (Fact.FUSED_FORWARD,)
     conflicts = (Fact.GRADIENTS, Fact.STAGES)
+    _takes_folded = True
 
     flash_attention: bool = True
     fusions: Fusions = Fusions()

@@ -44,6 +44,7 @@ class PackProducts(Pass):
     requires = (Fact.GRADIENTS,)
     provides = (PACKED,)
     conflicts = (Fact.STAGES,)
+    _takes_folded = True
 
     always: bool = False
     gathers_weights: bool = False

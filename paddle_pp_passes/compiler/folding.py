@@ -1,0 +1,32 @@
+"""Running the first passes on a program that has only a few of the model's repeated layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+
+from paddle_pp_passes.ir.unit import Unit
+from paddle_pp_passes.options import PipelineOptions
+from paddle_pp_passes.passes import Pass, run_passes
+from paddle_pp_passes.passes.folding.fold import FoldLayers, UnequalLayersError
+from paddle_pp_passes.passes.folding.unfold import UnfoldLayers
+from paddle_pp_passes.passes.manager import check_order, is_built_in
+
+
+def run_folded(
+    capture: Callable[[bool], Unit], passes: Sequence[Pass], options: PipelineOptions
+) -> Unit:
+    """The same unit as `passes` would make of `capture(False)`, whose argument is `may_fold`."""
+    first = list(takewhile(lambda each: is_built_in(each) and each._takes_folded, passes))
+    unit = capture(bool(first))
+    check_order(passes, unit.facts)
+    if first:
+        splits = dict(unit.model.splits)
+        try:
+            fold = FoldLayers(tensor_parallel=options.tensor_parallel)
+            run_passes([fold, *first, UnfoldLayers()], unit)
+        except UnequalLayersError:
+            unit.model.splits = splits
+            unit, first = capture(False), []
+    run_passes(passes[len(first) :], unit)
+    return unit

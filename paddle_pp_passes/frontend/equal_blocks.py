@@ -1,0 +1,80 @@
+"""Finding the blocks of a built-in model that need no tracing, since they repeat another.
+
+A user's layer is always traced: its Python may do anything, such as count its calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import groupby
+from typing import Any
+
+import paddle
+
+from paddle_pp_passes.frontend.model import Model
+from paddle_pp_passes.ir.repeats import FEWEST_COPIES, Repeat, Repeats
+
+_OUR_MODELS = "paddle_pp_passes.models."
+_STATELESS = (_OUR_MODELS, "paddle.nn.layer.")
+# Each layer has its own, and they are compared apart or do not affect a forward.
+_OWN = frozenset({"_full_name", "_helper", "_op_recorder", "_parameters", "_sub_layers"})
+
+
+def equal_blocks(model: Model) -> Repeats:
+    """Such a model passes its activations through `layers`, as each block's first argument."""
+    if not type(model.layer).forward.__module__.startswith(_OUR_MODELS):
+        return Repeats()
+    blocks = getattr(model.layer, "layers", None)
+    if "forward" in vars(model.layer) or type(blocks) is not paddle.nn.LayerList:
+        return Repeats()
+    named = [(f"layers.{name}", block) for name, block in blocks._sub_layers.items()]
+    groups = groupby(named, lambda pair: _settings(model, *pair))
+    # As in `pp_fold_layers`, a row's first block stays apart.
+    rows = ([name for name, _ in group][1:] for settings, group in groups if settings)
+    repeats = (Repeat.of(row) for row in rows if len(row) > 2)
+    return Repeats(tuple(each for each in repeats if len(each.copies) >= FEWEST_COPIES))
+
+
+def _settings(model: Model, name: str, block: paddle.nn.Layer) -> list[object] | None:
+    """All that the block's ops follow from, or None if that is not known."""
+    found: list[object] = []
+    for path, layer in block.named_sublayers(name, include_self=True, remove_duplicate=False):
+        own = {
+            key: value
+            for key, value in vars(layer).items()
+            if key not in _OWN and not isinstance(value, paddle.ParamAttr)
+        }
+        if not type(layer).forward.__module__.startswith(_STATELESS) or not _is_plain(own):
+            return None
+        found.append((path[len(name) :], type(layer), own))
+        for key, tensor in layer._parameters.items():
+            if tensor is not None:
+                weight = model.adopt(tensor)
+                if weight.saved_keys != (f"{path}.{key}",):  # It is tied.
+                    return None
+                found.append((key, weight.full_type, tensor.stop_gradient))
+    return found
+
+
+def _is_plain(value: object) -> bool:
+    """Hooks, buffers and replaced methods are not."""
+    if isinstance(value, (dict, list, tuple, set)):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, (str, int, float))
+
+
+@contextmanager
+def skipping(layer: paddle.nn.Layer, repeats: Repeats) -> Iterator[None]:
+    """Have the copies hand on their first argument."""
+    with ExitStack() as restore:
+        for name in (copy for repeat in repeats.runs for copy in repeat.copies):
+            block = layer.layers._sub_layers[name.removeprefix("layers.")]
+            vars(block)["forward"] = _first_argument
+            restore.callback(vars(block).pop, "forward")
+        yield
+
+
+@paddle.jit.not_to_static
+def _first_argument(first: Any, *_: Any) -> Any:
+    return first

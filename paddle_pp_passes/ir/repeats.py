@@ -1,0 +1,70 @@
+"""Which of a model's layers a folded program leaves out, since they are copies of another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple, TypeVar
+
+from paddle_pp_passes.ir.labels import is_within
+
+_Item = TypeVar("_Item")
+Rename = Callable[[str], str]
+FEWEST_COPIES = 4
+"""Below this, comparing and copying layers would take about as long as it saves."""
+
+
+class Repeat(NamedTuple):
+    """Equal sublayers in a row, each of which feeds the next. The program has all but `copies`."""
+
+    before: str
+    template: str
+    copies: tuple[str, ...]
+    after: str
+
+    @classmethod
+    def of(cls, row: Sequence[str]) -> Repeat:
+        return cls(row[0], row[1], tuple(row[2:-1]), row[-1])
+
+    def renamed(self, copy: str, name: str) -> str:
+        """What is to `copy` as the sublayer or state `name` is to the template."""
+        return copy + name[len(self.template) :]
+
+
+@dataclass(frozen=True)
+class Repeats:
+    runs: tuple[Repeat, ...] = ()
+    """Empty for a program that has all its layers."""
+
+    def spread(
+        self,
+        items: Iterable[_Item],
+        name_of: Callable[[_Item], str],
+        copied: Callable[[_Item, Rename], _Item],
+    ) -> Iterator[_Item]:
+        """`items`, with those of a template followed by their like for each of its copies."""
+        for repeat, group in groupby(items, lambda item: self._around(name_of(item))):
+            own = list(group)
+            yield from own
+            for copy in repeat.copies if repeat else ():
+                rename = partial(Repeat.renamed, repeat, copy)
+                yield from (copied(item, rename) for item in own)
+
+    def spread_keys(self, table: Mapping[str, _Item]) -> dict[str, _Item]:
+        """`table`, with a template's entries also under the names of its copies."""
+        return {
+            name: table[original]
+            for name, original in self.spread(
+                zip(table, table, strict=True),
+                lambda pair: pair[0],
+                lambda pair, rename: (rename(pair[0]), pair[1]),
+            )
+        }
+
+    def spread_names(self, names: Iterable[str]) -> Iterator[str]:
+        return self.spread(names, lambda name: name, lambda name, rename: rename(name))
+
+    def _around(self, name: str) -> Repeat | None:
+        return next((each for each in self.runs if is_within(name, each.template)), None)

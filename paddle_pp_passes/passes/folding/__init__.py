@@ -1,0 +1,1 @@
+"""Compiling a model's repeated layers once: fold the program, run passes, and unfold it."""
