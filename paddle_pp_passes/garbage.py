@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,3 +18,9 @@ def without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def stop_collection() -> None:
+    """For a short command: none from now on, nor when the interpreter ends."""
+    gc.disable()
+    atexit.register(gc.freeze)

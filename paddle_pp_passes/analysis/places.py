@@ -10,9 +10,11 @@ from collections.abc import Iterable
 
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.distributed import collectives
+from paddle_pp_passes.ir.facts import Result
 from paddle_pp_passes.ir.split import tensor_inputs
 from paddle_pp_passes.ir.step.plan import RankPlan
-from paddle_pp_passes.ir.traits import host, traits_of
+from paddle_pp_passes.ir.traits import host
+from paddle_pp_passes.ir.traits.table import traits_named
 from paddle_pp_passes.ir.values import Operation, Value, ValueId, value_id
 
 
@@ -48,29 +50,33 @@ class Places:
         if op.num_regions():
             self._place_region(op)
             return True
-        if name := ops.output_name(op):
-            self.host_variables.update([name] if self.is_on_host(op.operand_source(0)) else [])
+        name = op.name()
+        if name == ops.OUTPUT:
+            if self.is_on_host(op.operand_source(0)):
+                self.host_variables.add(str(ops.output_name(op)))
             return False
-        traits = traits_of(op)
-        read = host.host_operands(op) if traits.host_operands else []
-        if not ops.state_name(op):
+        traits = traits_named(name)
+        if (traits.host_results or op.has_attr("place")) and not ops.state_name(op):
             self._mark(host.host_results(op))
-        if runs_on_host := self._runs_on_host(op, read):
+        if not op.num_operands():
+            return traits.drains or _has_free_shape(op, name)
+        read = host.host_operands(op) if traits.host_operands else []
+        runs_on_host = name not in collectives.COMMUNICATION and self._has_host_operands(op, read)
+        if runs_on_host:
             self._mark(ops.outputs(op))
-        has_free_shape = op.name() in collectives.TRANSFERS and collectives.has_dynamic_shape(op)
         return (
-            has_free_shape  # It passes through the host first.
+            _has_free_shape(op, name)
             or (traits.drains and not runs_on_host)
             or not all(map(self.is_on_host, read))
         )
 
-    def _runs_on_host(self, op: Operation, read: list[Value]) -> bool:
-        if not op.num_operands() or op.name() in collectives.COMMUNICATION:
+    def _has_host_operands(self, op: Operation, read: list[Value]) -> bool:
+        """Whether all that its kernel computes with is on the host."""
+        first = op.operand_source(0)
+        if not read and first.initialized() and not self.is_on_host(first):  # The usual case.
             return False
-        attributes = set(map(value_id, read))
-        operands = (value for value in ops.inputs(op) if value_id(value) not in attributes)
-        first = next(operands, None)
-        return first is not None and all(map(self.is_on_host, (first, *operands)))
+        operands = set(map(value_id, ops.inputs(op))).difference(map(value_id, read))
+        return bool(operands) and operands <= self._on_host
 
     def _place_region(self, op: Operation) -> None:
         """A branch's results are where its first block leaves them, a loop's where they began."""
@@ -83,3 +89,12 @@ class Places:
         sources = starts if op.name() == ops.WHILE else tensor_inputs(first.back())
         pairs = zip(op.results(), sources, strict=False)
         self._mark(result for result, source in pairs if self.is_on_host(source))
+
+
+PLACES = Result[dict[int, Places]]("the places of the jobs' values")
+"""By pipeline rank, before the jobs have streams."""
+
+
+def _has_free_shape(op: Operation, name: str) -> bool:
+    """Such a message's shape passes through the host first."""
+    return name in collectives.TRANSFERS and collectives.has_dynamic_shape(op)

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from paddle_pp_passes.cli.arguments import ConfigArgument, OverrideOption, load_job_config
+from paddle_pp_passes.garbage import stop_collection
 
 
 def estimate(
@@ -36,6 +37,8 @@ def estimate(
     options = job.pipeline_options()
     if plot is not None:
         check_timeline_path(plot, PICTURE_SUFFIXES)
+    if not measure:
+        stop_collection()
     require_quiet_paddle()
     from rich.console import Console
 

@@ -194,8 +194,10 @@ class Compiler:
             *self._shard_passes(),
             ReduceGradients(),
             FuseAllReduce(max_memory_size=options.max_memory_size),
-            FinishStep(loss_scaling=options.mix_precision),
-            *target_for(options.device).update_passes(options),
+            FinishStep(
+                loss_scaling=options.mix_precision,
+                rewrite_update=target_for(options.device).update_rewrite(options),
+            ),
             *([ShareUpdates()] if options.effective_sharding_stage in (1, 2) else []),
             *self._plan_passes(may_raise_budget=not isinstance(options.gather_budget, int)),
         ]

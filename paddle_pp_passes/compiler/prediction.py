@@ -10,6 +10,7 @@ from paddle_pp_passes.analysis.cost.utilisation import step_flops
 from paddle_pp_passes.analysis.memory import MemoryReport, estimate_memory
 from paddle_pp_passes.compiler.compiler import Compiler
 from paddle_pp_passes.garbage import without_collection
+from paddle_pp_passes.passes.gradients.finish_step import FinishStep
 from paddle_pp_passes.passes.plan.verify import Verify
 
 
@@ -25,7 +26,11 @@ def predict(compiler: Compiler) -> Prediction:
     """For a model whose inputs have fixed sizes."""
     # These plans never run, and the verifier changes nothing.
     compiler = copy.copy(compiler)
-    compiler.passes = [each for each in compiler.passes if not isinstance(each, Verify)]
+    compiler.passes = [
+        each.model_copy(update={"only_to_predict": True}) if isinstance(each, FinishStep) else each
+        for each in compiler.passes
+        if not isinstance(each, Verify)
+    ]
     if compiler.options.memory_limit is None:
         unit = compiler.training()
         memory = estimate_memory(unit)

@@ -10,7 +10,7 @@ import copy
 import functools
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +20,6 @@ from paddle import _C_ops
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend.model import Model, Weight
 from paddle_pp_passes.ir import builder
-from paddle_pp_passes.ir.stencils import stencilled
 from paddle_pp_passes.ir.values import TensorType, Value, dtype_name, type_of
 from paddle_pp_passes.targets.registry import HOST
 
@@ -51,9 +50,6 @@ class Slot:
     fill: float
     per_element: bool
     on_host: bool
-
-
-DeclareSlot = Callable[[Slot], Value]
 
 
 @dataclass(frozen=True)
@@ -104,7 +100,6 @@ class Recipe:
             if any(isinstance(value, paddle.Tensor) for value in given):
                 raise ConfigError(f"the optimizer's {name} is a tensor; give it as a number")
         self._slots = functools.cache(self._find_slots)
-        self._update = stencilled(self._build_update)
         if not any(model.weights[key].saved_keys for key in self._groups):
             raise ConfigError(
                 "the optimizer has no trainable parameter of this model; "
@@ -146,7 +141,7 @@ class Recipe:
             ],
             "the digest of the parameters' settings": zlib.crc32(
                 repr(
-                    [(w.key, *map(_setting, self._treatment(w)), self.clip(w)) for w in weights]
+                    [(w.key, *map(_setting, self.treatment(w)), self.clip(w)) for w in weights]
                 ).encode()
             ),
         }
@@ -189,15 +184,11 @@ class Recipe:
             "ClipGradByGlobalNorm, ClipGradByNorm or ClipGradByValue"
         )
 
-    def append_update(
-        self, weight: Weight, value: Value, gradient: Value, rate: Value, declare: DeclareSlot
-    ) -> None:
-        """Insert the ops that update `value`, which is `weight` or a part of it, in place."""
-        treatment = self._treatment(weight)
-        slots = self._slots(treatment, type_of(value))
-        self._update(treatment, value, gradient, rate, *map(declare, slots))
+    def slots(self, weight: Weight, part: TensorType) -> list[Slot]:
+        """What is kept beside `part`, which is the type of `weight` or of a part of it."""
+        return self._slots(self.treatment(weight), part)
 
-    def _treatment(self, weight: Weight) -> _Treatment:
+    def treatment(self, weight: Weight) -> _Treatment:
         parameter = weight.tensor
         decays = getattr(self._optimizer, "_apply_decay_param_fun", None)
         ratio = getattr(self._optimizer, "_lr_ratio", None)
@@ -229,9 +220,11 @@ class Recipe:
             optimizer._create_accumulators(scratch.global_block(), [weight])
         return slots
 
-    def _build_update(
-        self, treatment: _Treatment, value: Value, gradient: Value, rate: Value, *slots: Value
-    ) -> list[Value]:
+    def append_update(
+        self, weight: Weight, value: Value, gradient: Value, rate: Value, slots: Sequence[Value]
+    ) -> None:
+        """Insert the ops that update `value`, which is `weight` or a part of it, in place."""
+        treatment = self.treatment(weight)
         optimizer, factor = self._static_copy(treatment), treatment.rate_factor
         names = [slot.name for slot in self._slots(treatment, type_of(value))]
         optimizer._get_accumulator_master = lambda name, _: slots[names.index(name)]
@@ -244,7 +237,6 @@ class Recipe:
         optimizer._append_optimize_op(block, (value, gradient))
         if isinstance(optimizer, paddle.optimizer.Adamax):  # Its kernel leaves this to Python.
             _C_ops.scale_(slots[names.index("beta1_pow_acc")], optimizer._beta1, 0.0, True)
-        return []
 
     def _static_copy(self, treatment: _Treatment) -> Any:
         optimizer = copy.copy(self._optimizer)

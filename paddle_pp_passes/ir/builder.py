@@ -161,12 +161,11 @@ class Copier:
 def redirect(op: Operation, replacements: Mapping[ValueId, Value]) -> None:
     """Make `op`, and no other op, read each replacement in place of the value with that id."""
     for value in ops.inputs(op):
-        producer = value.get_defining_op()
         if value_id(value) in replacements:
             ops.replace_input(op, value, replacements[value_id(value)])
-        elif producer is not None and producer.name() == ops.COMBINE:
+        elif value.is_combine() and ops.is_packed(value):
             # A forward op and its backward op share one vector.
-            parts = ops.inputs(producer)
+            parts = ops.inputs(value.get_defining_op())
             if any(value_id(part) in replacements for part in parts):
                 with inserting(Label.of(op), before=op):
                     packed = pack([replacements.get(value_id(part), part) for part in parts])
@@ -222,9 +221,9 @@ def in_any_dtype(build: Callable[[Value], Value], value: Value) -> Value:
 
 def set_dtype_attribute(op: Operation, dtype: str) -> None:
     """Change the dtype that `op` makes. Python can only copy such an attribute."""
-    cast = _C_ops.cast(op.result(0), getattr(paddle, dtype)).get_defining_op()
-    op.copy_attrs_from(cast)
-    cast.erase()
+    donor = _C_ops.cast(op.result(0), getattr(paddle, dtype)).get_defining_op()
+    op.copy_attrs_from(donor)
+    donor.erase()
     retype(op.result(0), dtype)
 
 
@@ -287,6 +286,12 @@ def integers(values: Sequence[int]) -> Value:
 
 def copy(value: Value) -> Value:
     return _C_ops.assign(value)
+
+
+@stencilled
+def cast(value: Value, dtype: str) -> Value:
+    """For a value that is not differentiated."""
+    return value.astype(dtype)
 
 
 @stencilled

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from enum import Enum, IntEnum
 
@@ -47,10 +48,15 @@ def layer(op: Operation) -> str:
     return op.str_attr("pp_layer") if op.has_attr("pp_layer") else ""
 
 
-def ancestors(op: Operation) -> list[str]:
+def ancestors(op: Operation) -> tuple[str, ...]:
     """The names of the layers that `op` is within, the outermost first."""
-    path = layer(op).split(".")
-    return [".".join(path[:depth]) for depth in range(len(path) + 1)]
+    return _prefixes(layer(op))
+
+
+@functools.lru_cache(maxsize=64)
+def _prefixes(name: str) -> tuple[str, ...]:
+    path = name.split(".")
+    return tuple(".".join(path[:depth]) for depth in range(len(path) + 1))
 
 
 def origin(op: Operation) -> int | None:
@@ -65,6 +71,15 @@ def keep_out_of_w(op: Operation) -> None:
 
 def stays_out_of_w(op: Operation) -> bool:
     return bool(op.has_attr("pp_early"))
+
+
+def set_runs(op: Operation, count: int) -> None:
+    """In a program that is only for a prediction: `op` stands for this many like it."""
+    op.set_int_attr("pp_runs", count)
+
+
+def runs(op: Operation) -> int:
+    return int(op.int_attr("pp_runs")) if op.has_attr("pp_runs") else 1
 
 
 class Mark(Enum):

@@ -11,7 +11,15 @@ import paddle
 from paddle.base.libpaddle import pir
 
 from paddle_pp_passes.ir.traits import traits_of
-from paddle_pp_passes.ir.values import Block, Operation, Program, Value, ValueId, value_id
+from paddle_pp_passes.ir.values import (
+    Block,
+    Operation,
+    Program,
+    Value,
+    ValueId,
+    is_present,
+    value_id,
+)
 
 COMBINE = "builtin.combine"
 OUTPUT = "builtin.shadow_output"
@@ -64,11 +72,17 @@ def nested_ops(op: Operation) -> Iterator[Operation]:
 def inputs(op: Operation) -> list[Value]:
     """The values that `op` uses, including those that its regions take from outside."""
     values = pir.get_used_external_value(op) if op.num_regions() else op.operands_source()
-    return [value for value in values if value.initialized()]
+    return list(filter(is_present, values))
 
 
 def outputs(op: Operation) -> list[Value]:
-    return [value for value in op.results() if value.initialized()]
+    return list(filter(is_present, op.results()))
+
+
+def is_packed(value: Value) -> bool:
+    """Whether `value` is a vector that an op made of its operands."""
+    producer = value.get_defining_op()
+    return producer is not None and producer.name() == COMBINE
 
 
 def tensor_results(op: Operation) -> list[Value]:
@@ -216,14 +230,16 @@ def is_repeatable(op: Operation) -> bool:
 
 def replace_input(op: Operation, old: Value, new: Value) -> None:
     for inner in nested_ops(op):
-        for operand in inner.operands():
-            if operand.source().is_same(old):
-                operand.set_source(new)
+        for slot, value in enumerate(inner.operands_source()):
+            if value.is_same(old):
+                inner.operand(slot).set_source(new)
 
 
 def remove_dead_ops(program: Program) -> None:
     """Erase the ops whose results nothing uses and that have no other effect."""
     for op in reversed(ops_of(program)):
+        if op.num_results() and not op.result(0).use_empty():  # The usual case, and quick to tell.
+            continue
         results = op.results()
         if op.name() in UNPACKING:  # Paddle differentiates an op with vector results through it.
             siblings = op.operand_source(0).get_defining_op().results()

@@ -9,7 +9,15 @@ from itertools import pairwise
 
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.ir import builder, labels, ops
-from paddle_pp_passes.ir.values import Operation, Program, Value, ValueId, users, value_id
+from paddle_pp_passes.ir.values import (
+    Operation,
+    Program,
+    Value,
+    ValueId,
+    is_vector,
+    users,
+    value_id,
+)
 
 _COPIED = ops.SOURCES | {ops.COMBINE}
 
@@ -55,9 +63,8 @@ def is_copied_to_users(op: Operation) -> bool:
 def tensor_inputs(op: Operation) -> list[Value]:
     """`op`'s inputs, with each vector that was only packed for it replaced by its elements."""
     values = ops.inputs(op)
-    for value in values:
-        if value.is_combine():
-            return [part for each in values for part in _unpacked(each)]
+    if any(map(is_vector, values)):
+        return [part for each in values for part in _unpacked(each)]
     return values
 
 

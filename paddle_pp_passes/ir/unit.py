@@ -83,6 +83,9 @@ class Unit:
     """Set by the pass manager while a built-in pass runs."""
     repeats: Repeats = field(default_factory=Repeats)
     """The layers that the program leaves out while it is folded. A user's pass never sees any."""
+    updated_states: dict[int, frozenset[str]] = field(default_factory=dict)
+    """In a unit that is only for a prediction, and so lacks some updates: by stage, what all of
+    them would change."""
 
     def __post_init__(self) -> None:
         self.rings = Rings(self.mesh)
@@ -165,15 +168,15 @@ class Unit:
     def states_of(self, pipeline_rank: int) -> list[State]:
         """What a rank keeps between steps, each bucket before its views."""
         placement, used = self.schedule.placement, self.plans[pipeline_rank].states
+        stages = {stage for stage, rank in enumerate(placement) if rank == pipeline_rank}
+        used = used.union(*(self.updated_states.get(stage, ()) for stage in stages))
+        # A weight that no op uses still has a home, so that it can be saved.
+        at_home = {key for key, homes in self.weight_stages.items() if not stages.isdisjoint(homes)}
         held: dict[str, State] = {}
         for name, state in self.states.items():
-            # A weight that no op uses still has a home, so that it can be saved.
-            is_weight = state.kind is StateKind.WEIGHT or (
-                state.kind is StateKind.WORKING_COPY and state.view is not None
-            )
-            homes = self.weight_stages.get(state.key or "", ()) if is_weight else ()
-            if name in used or pipeline_rank in (placement[stage] for stage in homes):
-                held |= {each.name: each for each in (*self.buckets_around(state), state)}
+            if name in used or (state.key in at_home and _is_the_weight(state)):
+                for each in (*self.buckets_around(state), state):
+                    held[each.name] = each
         return list(held.values())
 
     def buckets_around(self, state: State) -> list[State]:
@@ -187,3 +190,8 @@ class Unit:
         """The variable whose memory `name` lives in: its outermost bucket, or itself."""
         buckets = self.buckets_around(self.states[name]) if name in self.states else []
         return buckets[0].name if buckets else name
+
+
+def _is_the_weight(state: State) -> bool:
+    is_copy = state.kind is StateKind.WORKING_COPY
+    return state.kind is StateKind.WEIGHT or (is_copy and state.view is not None)

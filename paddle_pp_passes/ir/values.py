@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -87,6 +87,11 @@ It is an address, so a table of them must not outlast the erasure of an op that 
 """
 
 
+is_present: Callable[[Value], bool] = paddle.pir.Value.initialized
+"""False for an absent operand, and for a result that is not computed."""
+is_vector: Callable[[Value], bool] = paddle.pir.Value.is_combine
+
+
 def type_of(value: Value) -> TensorType:
     return TensorType(tuple(value.shape), dtype_name(value.dtype))
 
@@ -96,11 +101,19 @@ def is_tensor(value: Value) -> bool:
     return bool(value.initialized() and value.is_dense_tensor_type())
 
 
+def tensors_among(values: Iterable[Value]) -> list[Value]:
+    """Those for which `is_tensor` holds, with no call of Python's for each."""
+    return list(filter(paddle.pir.Value.is_dense_tensor_type, filter(is_present, values)))
+
+
 def is_float(value: Value) -> bool:
     return is_tensor(value) and "float" in dtype_name(value.dtype)
 
 
 def users(value: Value) -> list[Operation]:
     """The ops of `value`'s own block that use it, directly or inside their regions."""
-    found = {op.id(): op for op in value.all_used_ops_in_same_block()}
+    all_users = value.all_used_ops_in_same_block()
+    if len(all_users) < 2:
+        return all_users
+    found = {op.id(): op for op in all_users}
     return [found[key] for key in sorted(found)]

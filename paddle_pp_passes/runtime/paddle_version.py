@@ -8,6 +8,7 @@ import re
 import warnings
 
 from paddle_pp_passes.errors import SetupError
+from paddle_pp_passes.garbage import without_collection
 
 OLDEST_PADDLE = NEWEST_PADDLE = (3, 3)
 
@@ -21,7 +22,7 @@ _INSTALL = (
 def require_paddle() -> None:
     """Import Paddle, or raise `SetupError` if it is missing, broken or too old."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), without_collection():
             warnings.filterwarnings("ignore", "No ccache found")
             import paddle
     except (ImportError, OSError) as error:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from paddle_pp_passes.ir.unit import Unit
     from paddle_pp_passes.options import PipelineOptions
     from paddle_pp_passes.passes import Pass
+    from paddle_pp_passes.passes.gradients.updates import UpdateRewrite
     from paddle_pp_passes.runtime.transport.base import Transport
     from paddle_pp_passes.runtime.transport.peers import Peers
 
@@ -59,9 +60,9 @@ class Target(ABC):
         """Passes that fuse gradients with their accumulation, before the backward is split."""
         return []
 
-    def update_passes(self, options: PipelineOptions) -> list[Pass]:
-        """Passes that choose the optimizer's kernels."""
-        return []
+    def update_rewrite(self, options: PipelineOptions) -> UpdateRewrite | None:
+        """What chooses the optimizer's kernels."""
+        return None
 
     def lowering_passes(self, pipeline_ranks: Sequence[int]) -> list[Pass]:
         """Passes that these ranks' verified plans need before they can run."""

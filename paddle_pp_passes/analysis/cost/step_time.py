@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from paddle_pp_passes.analysis.cost.replay import Duration, Replay
 from paddle_pp_passes.analysis.cost.timing import CostModel
-from paddle_pp_passes.ir import ops
+from paddle_pp_passes.ir import labels, ops
 from paddle_pp_passes.ir.distributed import collectives, streams
 from paddle_pp_passes.ir.traits.work import size_in_bytes
 from paddle_pp_passes.ir.unit import Unit
@@ -57,8 +57,9 @@ def _duration(program: Program, model: CostModel) -> Duration:
     events: dict[str, float] = {}
     in_transit = 0.0
     for op in ops.ops_of(program):
-        if op.name() in collectives.TRANSFERS:
-            is_send = op.name() == collectives.SEND
+        name = op.name()
+        if name in collectives.TRANSFERS:
+            is_send = name == collectives.SEND
             nbytes = size_in_bytes(
                 op.operand_source(0) if is_send else op.result(0), model.shape_of
             )
@@ -66,9 +67,10 @@ def _duration(program: Program, model: CostModel) -> Duration:
             in_transit += model.pipeline_link.seconds(nbytes) if is_send else 0.0
             continue
         stream = streams.stream(op) if has_streams else None
-        awaited = (events.get(name, 0.0) for name in streams.awaited_events(op))
-        clocks[stream] = max([clocks[stream], *awaited])
-        clocks[stream] += 0.0 if streams.only_orders(op) else model.seconds(op)
-        if name := streams.recorded_event(op):
-            events[name] = clocks[stream]
+        for event in streams.awaited_events(op):
+            clocks[stream] = max(clocks[stream], events.get(event, 0.0))
+        if name not in ops.SOURCES and not streams.only_orders(op):
+            clocks[stream] += model.seconds(op) * labels.runs(op)
+        if recorded := streams.recorded_event(op):
+            events[recorded] = clocks[stream]
     return Duration(clocks[None], max(clocks.values()) - clocks[None], in_transit)

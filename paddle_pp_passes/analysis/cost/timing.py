@@ -16,7 +16,7 @@ from paddle_pp_passes.ir.traits.work import (
     work_of,
 )
 from paddle_pp_passes.ir.unit import Unit
-from paddle_pp_passes.ir.values import Operation, dtype_name, is_tensor
+from paddle_pp_passes.ir.values import Operation, dtype_name, tensors_among
 
 _ONE_PHASE = ("all_gather", "broadcast")
 
@@ -47,8 +47,8 @@ class CostModel:
         if op.name() in collectives.COLLECTIVES:
             return self._collective_op_seconds(op)
         # Layers repeat, and so do their ops.
-        tensors = list(filter(is_tensor, (*tensor_inputs(op), *op.results())))
-        dtypes = [value.dtype.value for value in tensors[:1] + tensors[-1:]]
+        tensors = tensors_among((*tensor_inputs(op), *op.results()))
+        dtypes = (tensors[0].dtype, tensors[-1].dtype) if tensors else ()
         key = kernel_name(op), *dtypes, *map(tuple, map(self.shape_of, tensors))
         if key not in self._known:
             self._known[key] = self._kernel_seconds(op)

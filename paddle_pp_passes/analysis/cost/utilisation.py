@@ -31,7 +31,9 @@ def step_flops(unit: Unit) -> StepFlops:
     """Of a compiled training step. It walks the whole program, so keep the result."""
     model, flops, seconds = CostModel(unit), 0.0, 0.0
     for op in ops.ops_of(unit.program):
-        if labels.role(op) is Role.FORWARD and (own := work_of(op, model.shape_of).flops):
+        may_count = traits_of(op).flops or op.num_regions()
+        is_forward = may_count and labels.role(op) is Role.FORWARD
+        if is_forward and (own := work_of(op, model.shape_of).flops):
             # By convention all scores count, though a causal kernel skips half of them.
             if traits_of(op).family is Family.ATTENTION and op.attrs().get("causal"):
                 own *= 2

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from paddle_pp_passes.frontend.optimizer import Slot
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.ir.unit import Unit
-from paddle_pp_passes.ir.values import Program, TensorType, Value
+from paddle_pp_passes.ir.values import Program, TensorType
 
 
 class WeightBytes(NamedTuple):
@@ -54,20 +53,17 @@ class WeightCosts:
         return WeightBytes(working.type.nbytes, trained, self._slots * trained + own)
 
     def _trace_update(self, key: str) -> None:
-        def declare(slot: Slot) -> Value:
-            self._slots += slot.per_element
-            return builder.state(slot.name, slot.type)
-
-        kind = self._trained[key]
+        kind, own = self._trained[key], self._unit.model.weights[key]
+        slots = self._unit.recipe.slots(own, kind)
+        self._slots = sum(slot.per_element for slot in slots)
         self.updated_bytes = max(1, kind.nbytes)
         with builder.editing(self.update):
             weight, gradient = builder.state("weight", kind), builder.state("gradient", kind)
             rate = builder.state("rate", TensorType((), kind.dtype))
             builder.squared_norm(gradient)
             scaled = builder.multiply_in_place(gradient, rate, self._unit.target)
-            self._unit.recipe.append_update(
-                self._unit.model.weights[key], weight, scaled, rate, declare
-            )
+            kept = [builder.state(slot.name, slot.type) for slot in slots]
+            self._unit.recipe.append_update(own, weight, scaled, rate, kept)
             if working := self._unit.states.get(state.slot_name(key, state.WORKING_SLOT)):
                 copy = builder.state("working copy", working.type)
                 builder.overwrite(copy, weight.astype(working.type.dtype))

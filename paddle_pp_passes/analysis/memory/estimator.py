@@ -44,7 +44,8 @@ class MemoryEstimator:
         feeds = {name: type_of(op.result(0)) for op in all_ops if (name := ops.feed_name(op))}
         self.free_feeds = {name: kind for name, kind in sorted(feeds.items()) if not kind.is_static}
         """The feeds that have a free dimension."""
-        self._has_loops = any(i.name() == ops.WHILE for op in all_ops for i in ops.nested_ops(op))
+        regions = (op for op in all_ops if op.num_regions())
+        self._has_loops = any(i.name() == ops.WHILE for op in regions for i in ops.nested_ops(op))
         self._shapes_for = functools.lru_cache(_REMEMBERED_SHAPES)(
             lambda feeds: Shapes(unit.plans.values(), dict(feeds))
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ _KINDS = {
 def resident_tensors(unit: Unit, pipeline_rank: int) -> list[LiveTensor]:
     """One for each buffer; a bucket stands for its views."""
     states = [_between_steps(state) for state in unit.states_of(pipeline_rank)]
-    contents: dict[str, Counter[MemoryUse]] = {unit.buffer_of(s.name): Counter() for s in states}
+    contents: dict[str, dict[MemoryUse, int]] = defaultdict(lambda: defaultdict(int))
     for state in states:
         if state.kind in _KINDS:
             contents[unit.buffer_of(state.name)][_KINDS[state.kind]] += state.type.nbytes
@@ -35,12 +35,11 @@ def resident_tensors(unit: Unit, pipeline_rank: int) -> list[LiveTensor]:
     ]
     undeclared = {
         name: State(name, StateKind.CONTROL, tensor_type)
-        for name, tensor_type in _persistable_types(unit.plans[pipeline_rank])
-        if name not in unit.states
+        for name, tensor_type in _undeclared_states(unit, unit.plans[pipeline_rank])
     }
     buffers += _left_with_the_model(unit, {state.name for state in states})
     return [
-        _describe(state, contents.get(state.name, Counter()), unit.target)
+        _describe(state, contents[state.name], unit.target)
         for state in (*buffers, *undeclared.values())
     ]
 
@@ -58,18 +57,18 @@ def _between_steps(state: State) -> State:
     return replace(state, type=TensorType((1,), state.type.dtype), view=None)
 
 
-def _persistable_types(plan: RankPlan) -> Iterator[tuple[str, TensorType]]:
+def _undeclared_states(unit: Unit, plan: RankPlan) -> Iterator[tuple[str, TensorType]]:
     """All that is known of the states of an imported program."""
     for subprogram in plan.programs.values():
-        for name, value in ops.arguments_of(subprogram.program).items():
-            if value.persistable and is_tensor(value):
+        if unit.source and subprogram.states <= unit.states.keys():
+            continue
+        names = ops.scope_names(subprogram.program)
+        for name, value in (*names.arguments.items(), *names.states):
+            if name not in unit.states and value.persistable and is_tensor(value):
                 yield name, type_of(value)
-        for op in ops.ops_of(subprogram.program):
-            if state := ops.state_name(op):
-                yield state, type_of(op.result(0))
 
 
-def _describe(state: State, contents: Counter[MemoryUse], target: Target) -> LiveTensor:
+def _describe(state: State, contents: dict[MemoryUse, int], target: Target) -> LiveTensor:
     kind = max(contents, key=contents.__getitem__, default=MemoryUse.OTHER_STATE)
     layer = (state.key or "").rpartition(".")[0]
     return LiveTensor(

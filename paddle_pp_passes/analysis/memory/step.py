@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+from operator import add, attrgetter
 
 from paddle_pp_passes.analysis.memory.program import ProgramRun
 from paddle_pp_passes.analysis.memory.report import JobMemory, LiveTensor, MemoryUse, RankMemory
-from paddle_pp_passes.ir.step.plan import RankPlan
+from paddle_pp_passes.ir.step.plan import Job, RankPlan
 
 _LARGEST_LISTED = 20
 
@@ -29,13 +31,17 @@ class StepMemory:
     def report(self, in_flight: Sequence[int], staging_bytes: int) -> RankMemory:
         """`in_flight`: the bytes that earlier sends still hold at the start of each job."""
         resident_bytes = _total(self._resident)
-        held = resident_bytes + sum(_total(feeds.values()) for feeds in self._feeds.values())
-        jobs = []
-        for position, (job, run) in enumerate(zip(self._plan.jobs, self._runs, strict=True)):
-            entry, held = held + in_flight[position], held + run.left_bytes
-            sizes = entry, entry + run.peak_bytes, held + in_flight[position + 1]
-            jobs.append(JobMemory(str(job), job.program, job.microbatch, *sizes))
-        top = max(range(len(jobs)), key=lambda position: jobs[position].peak_bytes)
+        start = resident_bytes + sum(_total(feeds.values()) for feeds in self._feeds.values())
+        # By column, since a step may have a hundred thousand jobs.
+        held = accumulate(map(attrgetter("left_bytes"), self._runs), initial=start)
+        entries = list(map(add, held, in_flight))
+        peaks = list(map(add, entries, map(attrgetter("peak_bytes"), self._runs)))
+        names, programs, microbatches = (
+            map(read, self._plan.jobs)
+            for read in (Job.__str__, attrgetter("program"), attrgetter("microbatch"))
+        )
+        jobs = tuple(map(JobMemory, names, programs, microbatches, entries, peaks, entries[1:]))
+        top = peaks.index(max(peaks))
         scopes = self._scopes_at_peak_of(top)
         copies = Counter(tensor for scope in scopes for tensor in scope)
         alive = [*self._resident, *(tensor._replace(copies=n) for tensor, n in copies.items())]
@@ -53,7 +59,7 @@ class StepMemory:
             microbatches_held=sum(any(t.kind is MemoryUse.ACTIVATIONS for t in s) for s in scopes),
             breakdown=_by_kind(alive),
             largest=tuple(sorted(alive, key=lambda tensor: -tensor.nbytes)[:_LARGEST_LISTED]),
-            jobs=tuple(jobs),
+            jobs=jobs,
         )
 
     def _scopes_at_peak_of(self, top: int) -> list[list[LiveTensor]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from paddle_pp_passes.ir import ops, views
 from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.ir.traits import einsum
-from paddle_pp_passes.ir.traits.in_place import shared_buffers
+from paddle_pp_passes.ir.traits.in_place import OpUse, shared_buffers
 from paddle_pp_passes.ir.values import Operation, Value, ValueId, is_tensor, value_id
 from paddle_pp_passes.targets.base import Target
 
@@ -50,15 +50,16 @@ class BlockVariables:
         """`aliases` maps a buffer's further names to its first one, and gains this block's."""
         self.ops = block_ops
         self._aliases = {} if aliases is None else aliases
-        self._shared = shared_buffers(block_ops, target)
+        uses = list(map(OpUse.of, block_ops))
+        self._shared = shared_buffers(uses, target)
         self._homes: dict[ValueId, list[Variable | None]] = {}
         self._taken: dict[str, Variable] = {}
         self._states = {value_id(v): name for name, v in arguments.items() if v.persistable}
         for name, value in arguments.items():
             if is_tensor(value) and not value.persistable:
                 self._take(name, value)
-        for position, op in enumerate(block_ops):
-            self._add(position, op)
+        for position, use in enumerate(uses):
+            self._add(position, use)
         found = (variable for home in self._homes.values() for variable in home if variable)
         self.variables = [v for v in dict.fromkeys(found) if not v.value.is_combine()]
 
@@ -72,8 +73,8 @@ class BlockVariables:
             variable = self._taken.setdefault(name, Variable(value, None, None, name))
             self._homes[value_id(value)] = [variable]
 
-    def _add(self, position: int, op: Operation) -> None:
-        kind = op.name()
+    def _add(self, position: int, use: OpUse) -> None:
+        op, kind, read, results = use
         if kind in ops.NAMING:
             self._add_name(op)
         elif kind == ops.COMBINE:
@@ -83,12 +84,16 @@ class BlockVariables:
         elif kind == views.BIND and value_id(op.operand_source(0)) in self._states:
             self._bind(position, *op.operands_source()[:2])
         else:
-            for index, result in enumerate(op.results()):
-                if result.initialized():
-                    self._homes[value_id(result)] = self._result_home(position, op, index)
-            for value in (*ops.read_inputs(op), *ops.outputs(op)):
-                for variable in filter(None, self._home(value)):
-                    variable.last_use = position
+            made = {
+                value_id(result): self._result_home(position, use, index)
+                for index, result in enumerate(results)
+                if result.initialized()
+            }
+            self._homes |= made
+            for key in (*read, *made):
+                for variable in self._homes.get(key, ()):
+                    if variable:
+                        variable.last_use = position
 
     def _add_name(self, op: Operation) -> None:
         if name := ops.feed_name(op):
@@ -120,11 +125,11 @@ class BlockVariables:
             if variable is not None and variable.value.is_combine() and is_tensor(result):
                 variable.value = result
 
-    def _result_home(self, position: int, op: Operation, index: int) -> list[Variable | None]:
-        result = op.result(index)
-        if op.name() in (streams.ALIAS, views.BIND):
-            return self._home(op.operand_source(int(op.name() == views.BIND)))
-        if op.name() == "pd_op.einsum" and index:
+    def _result_home(self, position: int, use: OpUse, index: int) -> list[Variable | None]:
+        op, result = use.op, use.results[index]
+        if use.name in (streams.ALIAS, views.BIND):
+            return self._home(op.operand_source(int(use.name == views.BIND)))
+        if use.name == "pd_op.einsum" and index:
             return self._einsum_cache(position, op) if index == 1 else [None, None]
         if value_id(result) in self._shared:
             return self._home(self._shared[value_id(result)])

@@ -104,6 +104,8 @@ def _call(callee: Any) -> Any:
 
 
 def _stays_as_it_is(callee: Any) -> bool:
+    if str(getattr(callee, "__module__", "")).startswith("paddle_pp_passes."):
+        return False  # Paddle would import and search all of NumPy to tell.
     return bool(is_paddle_func(callee) or is_unsupported(callee))
 
 

@@ -18,6 +18,11 @@ def program_name(stage: int, kind: Kind) -> str:
     return f"stage{stage}.{kind.value}"
 
 
+@functools.cache
+def _job_prefix(stage: int, kind: Kind) -> str:
+    return f"{stage}{kind.value}"
+
+
 @dataclass(frozen=True, slots=True)
 class Job:
     """One run of one program."""
@@ -36,7 +41,8 @@ class Job:
         return self.microbatch or 0
 
     def __str__(self) -> str:
-        return f"{self.stage}{self.kind.value}{'' if self.microbatch is None else self.microbatch}"
+        prefix = _job_prefix(self.stage, self.kind)
+        return prefix if self.microbatch is None else f"{prefix}{self.microbatch}"
 
 
 @dataclass(frozen=True)

@@ -8,22 +8,40 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
 
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.traits import call, traits_of
 from paddle_pp_passes.ir.traits.entry import InPlace
+from paddle_pp_passes.ir.traits.table import traits_named
 from paddle_pp_passes.ir.values import FREE, Operation, Value, ValueId, is_tensor, value_id
 from paddle_pp_passes.targets.base import Target
 
 
-def shared_buffers(block_ops: Sequence[Operation], target: Target) -> dict[ValueId, Value]:
+class OpUse(NamedTuple):
+    """An op with what several walks ask of it, since each question to Paddle is slow."""
+
+    op: Operation
+    name: str
+    read: list[ValueId]
+    """The operands whose contents it reads, or which it packs."""
+    results: list[Value]
+
+    @classmethod
+    def of(cls, op: Operation) -> OpUse:
+        name = op.name()
+        if name in ops.SOURCES:
+            return cls(op, name, [], op.results())
+        read = ops.inputs(op) if name == ops.COMBINE else ops.read_inputs(op)
+        return cls(op, name, list(map(value_id, read)), op.results())
+
+
+def shared_buffers(uses: Sequence[OpUse], target: Target) -> dict[ValueId, Value]:
     """For each result that will live in an operand's buffer, that operand."""
-    reads = [
-        ops.inputs(op) if op.name() == ops.COMBINE else ops.read_inputs(op) for op in block_ops
-    ]
-    reads_left = Counter(value_id(value) for values in reads for value in values)
+    reads_left = Counter(chain.from_iterable(use.read for use in uses))
     replaceable = {
-        value_id(value) for op in block_ops if op.name() not in ops.NAMING for value in op.results()
+        value_id(value) for use in uses if use.name not in ops.NAMING for value in use.results
     }
     shared: dict[ValueId, Value] = {}
 
@@ -34,27 +52,28 @@ def shared_buffers(block_ops: Sequence[Operation], target: Target) -> dict[Value
         earlier = None if traits_of(producer).hides_aliases else shared.get(value_id(value))
         return earlier is None or is_last_read(earlier)
 
-    for op, values in zip(block_ops, reads, strict=True):
+    for op, name, read, results in uses:
         # A published value is never overwritten, wherever its output op stands.
-        reads_left.subtract(() if op.name() == ops.OUTPUT else map(value_id, values))
-        shared |= {value_id(result): operand for result, operand in ops.aliases(op)}
-        operand = _candidate(op, target)
-        if operand is not None and value_id(operand) in replaceable and is_last_read(operand):
-            shared[value_id(op.result(0))] = operand
+        for key in read if name != ops.OUTPUT else ():
+            reads_left[key] -= 1
+        if ops.in_place_slots(op, name):
+            shared |= {value_id(result): operand for result, operand in ops.aliases(op)}
+        rule = traits_named(name).in_place
+        if rule is not None and name.partition(".")[2] not in target.never_in_place:
+            operand = call.operand(op, rule.operand)
+            is_free = value_id(operand) in replaceable and is_last_read(operand)
+            if is_free and _fits(rule, operand, results[0]):
+                shared[value_id(results[0])] = operand
     return shared
 
 
-def _candidate(op: Operation, target: Target) -> Value | None:
-    """The operand that `op` would overwrite if nothing read it afterwards."""
-    rule = traits_of(op).in_place
-    if rule is None or ops.short_name(op) in target.never_in_place:
-        return None
-    operand, result = call.operand(op, rule.operand), op.result(0)
+def _fits(rule: InPlace, operand: Value, result: Value) -> bool:
+    """Whether `result` may take the buffer of `operand`, which nothing reads afterwards."""
     if not (is_tensor(operand) and is_tensor(result)) or operand.dtype != result.dtype:
-        return None
+        return False
     if operand.persistable or result.persistable:
-        return None
-    return operand if rule.any_size or _sizes_match(rule, operand, result) else None
+        return False
+    return rule.any_size or _sizes_match(rule, operand, result)
 
 
 def _sizes_match(rule: InPlace, operand: Value, result: Value) -> bool:

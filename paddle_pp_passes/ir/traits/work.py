@@ -10,6 +10,7 @@ from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.split import tensor_inputs
 from paddle_pp_passes.ir.traits import Family, traits_of
 from paddle_pp_passes.ir.traits.call import Call, ShapeOf
+from paddle_pp_passes.ir.traits.table import traits_named
 from paddle_pp_passes.ir.values import (
     FREE,
     ITEM_BYTES,
@@ -90,7 +91,8 @@ def is_convolution(op: Operation) -> bool:
 
 def kernel_name(op: Operation) -> str:
     """`op`'s name, with the variant where that decides its speed: `add_broadcast_grad`."""
-    traits, name = traits_of(op), ops.short_name(op).rstrip("_")
+    full_name = op.name()
+    traits, name = traits_named(full_name), full_name.partition(".")[2].rstrip("_")
     variant = traits.variant(op) if traits.variant else None
     return name.replace(traits.stem, f"{traits.stem}_{variant}") if variant else name
 

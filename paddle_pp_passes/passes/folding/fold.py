@@ -64,12 +64,16 @@ class _Finder:
                 yield row
 
     def check(self, repeat: Repeat, layers: Mapping[str, Layer]) -> None:
-        before, template, after = (layers[n] for n in (repeat.before, repeat.template, repeat.after))
+        before, template, after = (
+            layers[n] for n in (repeat.before, repeat.template, repeat.after)
+        )
         carried = self._carried(before, template)
         treatments = (self._treatment(template, copy) for copy in repeat.copies)
         own = self._treatment(template, template.name)
-        if not carried or carried != self._carried(template, after) or any(
-            each != own for each in treatments
+        if (
+            not carried
+            or carried != self._carried(template, after)
+            or any(each != own for each in treatments)
         ):
             raise UnequalLayersError(f"the layers after {repeat.template} are no copies of it")
 

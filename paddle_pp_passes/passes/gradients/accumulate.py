@@ -48,6 +48,6 @@ def gradient_state(weight: State) -> State:
 def _accumulate_term(unit: Unit, output: Operation) -> None:
     accumulator = gradient_state(unit.states[output.str_attr(state.GRADIENT_OF)])
     with builder.inserting(Label.of(output), before=output):
-        term = output.operand_source(0).astype(accumulator.type.dtype)
+        term = builder.cast(output.operand_source(0), accumulator.type.dtype)
         builder.add_in_place(unit.declare(accumulator), term)
     output.erase()

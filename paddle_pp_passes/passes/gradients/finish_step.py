@@ -7,27 +7,22 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import paddle
+from paddle import _C_ops
 
 from paddle_pp_passes.errors import ConfigError
-from paddle_pp_passes.frontend.optimizer import NormClip, Slot, ValueClip
 from paddle_pp_passes.frontend.parameter_hooks import HOOKS
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.step import state, totals
-from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.unit import Fact, Unit, Update
 from paddle_pp_passes.ir.values import Value
 from paddle_pp_passes.options import MixedPrecision
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.passes.gradients import loss_scaling
 from paddle_pp_passes.passes.gradients.hooks import apply_hooks, check_hooks
+from paddle_pp_passes.passes.gradients.updates import Group, Updater, UpdateRewrite, group_of
 from paddle_pp_passes.schedule import Kind
-
-_LEARNING_RATE = State(state.LEARNING_RATE, StateKind.CONTROL, state.SCALAR)
-
-# The gradients that share a norm. None has those that no norm clips.
-_Group = NormClip | None
 
 
 @register_pass
@@ -49,6 +44,10 @@ class FinishStep(Pass):
 
     loss_scaling: MixedPrecision | None = None
     """How to adapt the loss scale, in a program that has one."""
+    rewrite_update: UpdateRewrite | None = None
+    """Gives an update the target's own kernels. It sees each distinct one once."""
+    only_to_predict: bool = False
+    """Leave out the updates that repeat another. Such plans cannot run."""
 
     def run(self, unit: Unit) -> None:
         # Not from the updates: a replica has none for a weight of which it owns no element.
@@ -56,10 +55,11 @@ class FinishStep(Pass):
         _check_optimizer(unit, trained)
         hooks = unit.get(HOOKS)
         check_hooks(unit, hooks, is_sharded=unit.has(Fact.SHARDS))
-        groups = list(dict.fromkeys(_group(unit, key) for key in trained))
+        groups = list(dict.fromkeys(group_of(unit, key) for key in trained))
         by_stage: dict[int, list[Update]] = defaultdict(list)
         for update in unit.updates:
             by_stage[update.stage].append(update)
+        updater = Updater(unit, self.rewrite_update, is_folded=self.only_to_predict)
 
         for rank in range(unit.schedule.num_ranks):
             stages = [s for s, owner in enumerate(unit.schedule.placement) if owner == rank]
@@ -73,8 +73,7 @@ class FinishStep(Pass):
                     loss_scaling.adapt(unit, paddle.isfinite(norm), options)
                 factors = {group: _factor(group, mean, squares) for group in groups}
             for stage in stages:
-                with builder.inserting(Label(Role.OPTIMIZE, stage, Kind.OPTIMIZE)):
-                    _optimize(unit, by_stage[stage], factors)
+                updater.insert(Label(Role.OPTIMIZE, stage, Kind.OPTIMIZE), by_stage[stage], factors)
 
 
 @register_pass
@@ -101,32 +100,28 @@ def _check_optimizer(unit: Unit, trained: Sequence[str]) -> None:
             )
 
 
-def _group(unit: Unit, key: str) -> _Group:
-    """The clip whose norm includes this weight's gradient, if any."""
-    clip = unit.recipe.clip(unit.model.weights[key])
-    return clip if isinstance(clip, NormClip) else None
-
-
 def _agree_on_totals(
-    unit: Unit, updates: Sequence[Update], groups: Sequence[_Group]
-) -> tuple[Value, dict[_Group, Value], Value]:
+    unit: Unit, updates: Sequence[Update], groups: Sequence[Group]
+) -> tuple[Value, dict[Group, Value], Value]:
     """Publish the step's totals.
 
     Returns the factor from accumulators to gradients, each group's squared norm before that
     factor, and the norm of all gradients.
     """
-    terms: dict[_Group, dict[tuple[int, str], list[Value]]] = {g: defaultdict(list) for g in groups}
+    terms: dict[Group, dict[tuple[int, str], list[Value]]] = {g: defaultdict(list) for g in groups}
     for update in updates:
         gradient, dtype = unit.refer(update.gradient), unit.states[update.gradient].type.dtype
         if dtype == "float16":  # It could not hold the square of 256.
             gradient = gradient.astype("float32")
-        terms[_group(unit, update.key)][update.copies, dtype].append(builder.squared_norm(gradient))
+        terms[group_of(unit, update.key)][update.copies, dtype].append(
+            builder.squared_norm(gradient)
+        )
     running = unit.declare(totals.running(unit.metrics))
     parts = [running / unit.mesh.mp_degree]
     for group in groups:
         parts.append(paddle.zeros([1], "float64"))
         for (copies, _), squares in terms[group].items():
-            parts[-1] += paddle.concat(squares).astype("float64").sum() / copies
+            parts[-1] += _C_ops.concat(squares, 0).astype("float64").sum() / copies
     sums = paddle.concat(parts)
     builder.zero_in_place(running)
     if unit.mesh.size > 1:
@@ -144,45 +139,8 @@ def _agree_on_totals(
     return mean if scale is None else mean / scale, dict(zip(groups, squares, strict=True)), norm
 
 
-def _factor(group: _Group, mean: Value, squares: dict[_Group, Value]) -> Value:
+def _factor(group: Group, mean: Value, squares: dict[Group, Value]) -> Value:
     if group is None:
         return mean
     limit = paddle.full([], group.limit, "float64")
     return mean * limit / paddle.maximum(squares[group].sqrt() * mean, limit)
-
-
-def _optimize(unit: Unit, updates: Sequence[Update], factors: dict[_Group, Value]) -> None:
-    rates: dict[str, Value] = {}
-    own_factors: dict[tuple[_Group, str], Value] = {}
-    steps = []
-    for update in updates:
-        group, dtype = _group(unit, update.key), unit.states[update.weight].type.dtype
-        if dtype not in rates:
-            rates[dtype] = unit.declare(_LEARNING_RATE).astype(dtype)
-        if (group, dtype) not in own_factors:
-            own_factors[group, dtype] = factors[group].astype(dtype)
-        steps.append((update, own_factors[group, dtype], rates[dtype]))
-    for update, factor, rate in steps:
-        # Zeroing each gradient right after its update finds it in the cache.
-        builder.zero_in_place(_apply(unit, update, factor, rate))
-
-
-def _apply(unit: Unit, update: Update, factor: Value, rate: Value) -> Value:
-    """Update one tensor, and return its accumulator."""
-    weight, held = unit.model.weights[update.key], unit.states[update.weight]
-
-    def declare_slot(slot: Slot) -> Value:
-        name, span = state.slot_name(held.name, slot.name), held.span if slot.per_element else None
-        details = held.key, slot.name, span, slot.fill, None, slot.on_host
-        return unit.declare(State(name, StateKind.OPTIMIZER, slot.type, *details))
-
-    gradient = accumulator = builder.multiply_in_place(
-        unit.refer(update.gradient), factor, unit.target
-    )
-    if isinstance(clip := unit.recipe.clip(weight), ValueClip):
-        gradient = gradient.clip(clip.low, clip.high)
-    value = held.refer()
-    unit.recipe.append_update(weight, value, gradient, rate, declare_slot)
-    if working := unit.states.get(state.slot_name(held.name, state.WORKING_SLOT)):
-        builder.overwrite(working.refer(), value.astype(working.type.dtype))
-    return accumulator

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import ClassVar, Literal
 
 from pydantic import NonNegativeInt
@@ -51,14 +50,15 @@ class Recompute(Pass):
         return set(_producers(wanted, lambda value: value_id(value) in freed))
 
     def _freed_values(self, unit: Unit) -> set[ValueId]:
-        all_ops = ops.ops_of(unit.program)
+        all_ops = [op for op in ops.ops_of(unit.program) if not is_copied_to_users(op)]
         chosen = set(self.chosen_layers(unit.model))
         changing = {ops.state_name(v.get_defining_op()) for op in all_ops for v in ops.mutated(op)}
+        changing.discard(None)
         regions: dict[tuple[str, int | None], list[Operation]] = defaultdict(list)
         for op in all_ops:
-            if labels.role(op) is Role.FORWARD and not is_copied_to_users(op):
+            if labels.role(op) is Role.FORWARD:
                 owner = next((name for name in labels.ancestors(op) if name in chosen), None)
-                if owner is not None and _is_repeatable(op, changing - {None}):
+                if owner is not None and _is_repeatable(op, changing):
                     regions[owner, labels.stage(op)].append(op)
         members = (op for region in regions.values() for op in region)
         if regions and self.recompute_granularity != "full" and not any(map(_has_softmax, members)):
@@ -97,8 +97,9 @@ def _has_softmax(op: Operation) -> bool:
 
 
 def _is_repeatable(op: Operation, changing_states: set[str | None]) -> bool:
-    states = {ops.state_name(value.get_defining_op()) for value in tensor_inputs(op)}
-    return ops.is_repeatable(op) and not states & changing_states
+    read = tensor_inputs(op) if changing_states else ()
+    states = (ops.state_name(value.get_defining_op()) for value in read)
+    return ops.is_repeatable(op) and changing_states.isdisjoint(states)
 
 
 def _between_products(seeds: Iterable[Operation], within: set[int]) -> set[int]:
@@ -150,8 +151,9 @@ def _recompute_before_use(all_ops: Sequence[Operation], inner: set[ValueId]) -> 
         wanted = _freed_inputs(op, inner)
         producers = _producers(wanted, is_missing)
         for producer in sorted(producers.values(), key=lambda each: position[each.id()]):
-            with builder.inserting(replace(Label.of(producer), role=Role.BACKWARD), before=op):
+            with builder.placed(before=op):
                 copy = builder.clone(producer)
+            Label(Role.BACKWARD).apply(copy)
             builder.redirect(copy, again)
             results = zip(map(value_id, producer.results()), copy.results(), strict=True)
             again |= {key: result for key, result in results if key in inner}
@@ -161,7 +163,7 @@ def _recompute_before_use(all_ops: Sequence[Operation], inner: set[ValueId]) -> 
 
 def _freed_inputs(op: Operation, freed: set[ValueId]) -> list[Value]:
     """A freed value keeps its shape, so an op that reads only that needs nothing."""
-    inputs = [] if op.name() == ops.COMBINE else tensor_inputs(op)
+    inputs = [] if is_copied_to_users(op) else tensor_inputs(op)
     return [value for value in inputs if value_id(value) in freed and _is_read(op, value)]
 
 

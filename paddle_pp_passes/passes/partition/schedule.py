@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import ClassVar
 
@@ -18,12 +19,13 @@ from paddle_pp_passes.schedule import (
     Costs,
     Kind,
     Schedule,
+    add_reduce_grad,
+    add_send_recv,
     build_schedule,
     canonical_name,
     compute_only,
     forward_only,
     least_memory,
-    lower,
     one_f_one_b_peak,
 )
 
@@ -59,23 +61,28 @@ class BuildSchedule(Pass):
         else:
             costs = self.costs(unit) if self._is_cost_aware else None
             sizes = ranks, steps, unit.num_stages // ranks
-            schedule = build_schedule(self.schedule_mode, *sizes, costs, placement=self.placement)
+            schedule = self._build(sizes, costs, self.placement)
         if unit.training and not schedule.training:
             raise CompileError(f"{self.schedule_mode} has no backward, so it cannot train")
         if self.split_backward:
             schedule = _with_split_backward(schedule)
         if _has_split_backward(schedule) and not unit.has(Fact.SPLIT_BACKWARD):
             raise CompileError(f"{schedule.name} has I and W jobs; run pp_split_backward first")
-        unit.schedule = lower(schedule)
+        unit.schedule = add_send_recv(add_reduce_grad(schedule))
 
     def needs_split_backward(self, ranks: int, stages_per_rank: int) -> bool:
         """Whether the schedule has I and W jobs. Raises if there is no such schedule."""
         if self._is_cost_aware:
             return True
         sizes = ranks, self.accumulate_steps or 1, stages_per_rank
-        return (
-            _has_split_backward(build_schedule(self.schedule_mode, *sizes)) or self.split_backward
-        )
+        return _has_split_backward(self._build(sizes, None, None)) or self.split_backward
+
+    def _build(
+        self, sizes: tuple[int, int, int], costs: Costs | None, placement: tuple[int, ...] | None
+    ) -> Schedule:
+        if canonical_name(self.schedule_mode) and costs is None and placement is None:
+            return _generated(self.schedule_mode, *sizes)
+        return build_schedule(self.schedule_mode, *sizes, costs, placement=placement)
 
     def costs(self, unit: Unit) -> Costs:
         """The jobs' times and memory, which `auto` and ZBVPP order them by."""
@@ -107,6 +114,10 @@ class BuildSchedule(Pass):
     @property
     def _is_cost_aware(self) -> bool:
         return canonical_name(self.schedule_mode) in _COST_AWARE
+
+
+# A compile asks twice, and a schedule may have tens of thousands of actions.
+_generated = functools.lru_cache(maxsize=1)(build_schedule)
 
 
 def _has_split_backward(schedule: Schedule) -> bool:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import ClassVar
 
 from paddle_pp_passes.analysis.cost.replay import RECEIVES, Duration, Replay, key_of, receive_of
-from paddle_pp_passes.analysis.places import Places
-from paddle_pp_passes.ir.step.plan import Job, RankPlan
+from paddle_pp_passes.analysis.places import PLACES, Places
+from paddle_pp_passes.ir.step.plan import Job
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.schedule import Kind
@@ -30,27 +30,28 @@ class PairTransfers(Pass):
 
     name: ClassVar[str] = "pp_pair_transfers"
     requires = (Fact.JOBS, Fact.SCHEDULE)
-    optionally_requires = (Fact.GATHERS,)
+    optionally_requires = (Fact.GATHERS, PLACES)
     conflicts = (Fact.STREAMS, Fact.SKIP_GC)
 
     always: bool = False
     """Also where the programs themselves never make the host wait."""
 
     def run(self, unit: Unit) -> None:
-        is_needed = self.always or (
-            unit.target.has_streams and any(map(_waits_on_host, unit.plans.values()))
-        )
-        if is_needed:
+        if self.always or (unit.target.has_streams and _waits_on_host(unit)):
             rows = _in_one_order(_all_ranks_jobs(unit), unit.schedule.placement)
             for rank, plan in unit.plans.items():
                 jobs = tuple(job for job in rows[rank] if job.program in plan.programs)
                 unit.plans[rank] = replace(plan, jobs=jobs)
 
 
-def _waits_on_host(plan: RankPlan) -> bool:
+def _waits_on_host(unit: Unit) -> bool:
     """Jobs of the whole step may: those that branch come after all transfers."""
-    programs = {job.program for job in plan.jobs if job.microbatch is not None}
-    return any(map(Places(plan).drains.get, programs))
+    for rank, plan in unit.plans.items():
+        places = unit.get(PLACES)[rank] if unit.has(PLACES) else Places(plan)
+        programs = {job.program for job in plan.jobs if job.microbatch is not None}
+        if any(map(places.drains.get, programs)):
+            return True
+    return False
 
 
 def _all_ranks_jobs(unit: Unit) -> dict[int, deque[Job]]:

@@ -37,13 +37,16 @@ def _with_skip_gc(plan: RankPlan) -> RankPlan:
     steps: dict[tuple[str, frozenset[str]], tuple[frozenset[str], frozenset[str]]] = {}
     jobs = []
     for job in reversed(plan.jobs):
-        subprogram, later = plan.programs[job.program], read_later[job.scope]
-        if (job.program, later) not in steps:
+        scope = job.scope
+        later = read_later[scope]
+        if (step := steps.get((job.program, later))) is None:
+            subprogram = plan.programs[job.program]
             touched = subprogram.inputs | subprogram.shape_inputs | subprogram.outputs
-            steps[job.program, later] = (
-                touched & later,
-                (later - subprogram.outputs) | subprogram.inputs,
-            )
-        kept, read_later[job.scope] = steps[job.program, later]
-        jobs.append(Job(job.stage, job.kind, job.microbatch, job.program, kept))
+            step = touched & later, (later - subprogram.outputs) | subprogram.inputs
+            steps[job.program, later] = step
+        kept, read_later[scope] = step
+        is_right = kept == job.skip_gc
+        jobs.append(
+            job if is_right else Job(job.stage, job.kind, job.microbatch, job.program, kept)
+        )
     return replace(plan, jobs=tuple(reversed(jobs)))

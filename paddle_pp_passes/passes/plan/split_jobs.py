@@ -12,7 +12,7 @@ from paddle_pp_passes.ir.step.plan import Job, RankPlan, program_name
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation
 from paddle_pp_passes.passes.base import Pass, register_pass
-from paddle_pp_passes.schedule import Kind
+from paddle_pp_passes.schedule import Action, Kind
 
 _Key = tuple[int, Kind]
 _HALVES = (Kind.I, Kind.W)
@@ -40,18 +40,18 @@ class SplitJobs(Pass):
 
         splitter = Splitter(unit.program)
         for rank in sorted({unit.schedule.placement[stage] for stage, _ in groups}):
-            jobs = [job for job in _jobs(unit, rank) if (job.stage, job.kind) in groups]
-            keys = list(dict.fromkeys((job.stage, job.kind) for job in jobs))
+            actions = [action for action in _actions(unit, rank) if action[:2] in groups]
+            keys = list(dict.fromkeys(action[:2] for action in actions))
+            names = {key: program_name(*key) for key in keys}
+            jobs = (Job(stage, kind, batch, names[stage, kind]) for stage, kind, batch in actions)
             _check_nothing_is_lost(unit, rank, keys, groups)
             unit.plans[rank] = RankPlan(rank, _subprograms(splitter, keys, groups), tuple(jobs))
 
 
-def _jobs(unit: Unit, rank: int) -> list[Job]:
-    actions = [(a.stage, a.kind, a.microbatch) for a in unit.schedule.actions(rank)]
-    actions.append((unit.first_stage(rank), Kind.TOTALS, None))
+def _actions(unit: Unit, rank: int) -> list[Action]:
     stages = [stage for stage, owner in enumerate(unit.schedule.placement) if owner == rank]
-    actions += [(stage, Kind.OPTIMIZE, None) for stage in stages]
-    return [Job(stage, kind, batch, program_name(stage, kind)) for stage, kind, batch in actions]
+    updates = (Action(stage, Kind.OPTIMIZE) for stage in stages)
+    return [*unit.schedule.actions(rank), Action(stages[0], Kind.TOTALS), *updates]
 
 
 def _check_nothing_is_lost(

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from paddle_pp_passes.ir.unit import Unit
     from paddle_pp_passes.options import PipelineOptions
     from paddle_pp_passes.passes import Pass
+    from paddle_pp_passes.passes.gradients.updates import UpdateRewrite
     from paddle_pp_passes.runtime.transport.base import Transport
     from paddle_pp_passes.runtime.transport.peers import Peers
 
@@ -49,10 +50,10 @@ class CPU(Target):
         fuses = options.fusions.weight_gradient and options.effective_sharding_stage < 2
         return [FuseCPUWeightGradients()] if fuses and _may_fuse(options) else []
 
-    def update_passes(self, options: PipelineOptions) -> list[Pass]:
-        from paddle_pp_passes.targets.cpu.native.gradients import FuseCPUUpdates
+    def update_rewrite(self, options: PipelineOptions) -> UpdateRewrite | None:
+        from paddle_pp_passes.targets.cpu.native.gradients import fuse_update
 
-        return [FuseCPUUpdates()] if _may_fuse(options) else []
+        return fuse_update if _may_fuse(options) else None
 
     def lowering_passes(self, pipeline_ranks: Sequence[int]) -> list[Pass]:
         from paddle_pp_passes.targets.cpu.lowering import LowerToCPU

@@ -11,7 +11,7 @@ from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.traits.call import operand
 from paddle_pp_passes.ir.unit import Fact, Unit
-from paddle_pp_passes.ir.values import Operation, Value, type_of, users, value_id
+from paddle_pp_passes.ir.values import Operation, Program, Value, type_of, users, value_id
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.targets.cpu.native import library, usage
 
@@ -77,22 +77,17 @@ def _adds_a_term(op: Operation) -> bool:
     return term.has_one_use() and type_of(term) == type_of(accumulator) and usage.are_float32(term)
 
 
-@register_pass
-class FuseCPUUpdates(Pass):
+def fuse_update(unit: Unit, update: Program) -> None:
     """Scaling a gradient, AdamW and zeroing the gradient become one kernel.
 
     Paddle's own AdamW is vectorised only for AVX-512.
     """
-
-    name: ClassVar[str] = "pp_fuse_cpu_updates"
-    requires = (Fact.MODEL, Fact.UPDATES)
-
-    def run(self, unit: Unit) -> None:
-        if usage.obstacle(unit):
-            return
-        for op in [each for each in ops.ops_of(unit.program) if each.name() == "pd_op.adamw_"]:
+    if not usage.obstacle(unit):
+        for op in [each for each in ops.ops_of(update) if each.name() == "pd_op.adamw_"]:
             _replace_adamw(op)
-        ops.remove_dead_ops(unit.program)
+        for op in ops.ops_of(update):
+            if op.name() == "pd_op.full" and op.result(0).use_empty():
+                op.erase()
 
 
 def _replace_adamw(op: Operation) -> None:

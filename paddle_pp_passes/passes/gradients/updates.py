@@ -1,0 +1,132 @@
+"""The ops of an OPTIMIZE job. Weights that are updated alike share one stencil."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+
+import paddle
+
+from paddle_pp_passes.frontend.model import Weight
+from paddle_pp_passes.frontend.optimizer import NormClip, ValueClip
+from paddle_pp_passes.ir import builder, labels
+from paddle_pp_passes.ir.labels import Label
+from paddle_pp_passes.ir.stencils import stencilled
+from paddle_pp_passes.ir.step import state
+from paddle_pp_passes.ir.step.state import State, StateKind
+from paddle_pp_passes.ir.unit import Unit, Update
+from paddle_pp_passes.ir.values import Program, Value
+
+Group = NormClip | None
+"""The gradients that share a norm. None has those that no norm clips."""
+UpdateRewrite = Callable[[Unit, Program], None]
+"""Changes a program that has the ops of one weight's update."""
+
+_LEARNING_RATE = State(state.LEARNING_RATE, StateKind.CONTROL, state.SCALAR)
+
+
+def group_of(unit: Unit, key: str) -> Group:
+    """The clip whose norm includes this weight's gradient, if any."""
+    clip = unit.recipe.clip(unit.model.weights[key])
+    return clip if isinstance(clip, NormClip) else None
+
+
+class Updater:
+    def __init__(self, unit: Unit, rewrite: UpdateRewrite | None, *, is_folded: bool) -> None:
+        self._unit, self._rewrite, self._is_folded = unit, rewrite, is_folded
+        self._stencils: dict[Hashable, Callable[..., object]] = {}
+
+    def insert(
+        self, label: Label, updates: Sequence[Update], factors: Mapping[Group, Value]
+    ) -> None:
+        """Scale each gradient by its group's factor, update its weight, and zero it."""
+        unit = self._unit
+        scalars: list[tuple[Value, Value]] = []
+        rates: dict[str, Value] = {}
+        own_factors: dict[tuple[Group, str], Value] = {}
+        with builder.inserting(label):
+            for update in updates:
+                group, dtype = group_of(unit, update.key), unit.states[update.weight].type.dtype
+                if dtype not in rates:
+                    rates[dtype] = unit.declare(_LEARNING_RATE).astype(dtype)
+                if (group, dtype) not in own_factors:
+                    own_factors[group, dtype] = factors[group].astype(dtype)
+                scalars.append((own_factors[group, dtype], rates[dtype]))
+        changed = [self._declare_states(update) for update in updates]
+        kinds = list(map(self._kind, updates, changed))
+        for index, runs in (_folded(kinds) if self._is_folded else _each_once(kinds)).items():
+            if kinds[index] not in self._stencils:
+                weight = unit.model.weights[updates[index].key]
+                self._stencils[kinds[index]] = stencilled(partial(self._build, weight))
+            with builder.inserting(label) as added:
+                states = [each.refer() if each else None for each in changed[index]]
+                self._stencils[kinds[index]](*scalars[index], *states)
+            for op in added if runs > 1 else ():
+                labels.set_runs(op, runs)
+        if self._is_folded and updates:
+            names = (each.name for own in changed for each in own if each)
+            unit.updated_states[updates[0].stage] = frozenset(names)
+
+    def _declare_states(self, update: Update) -> list[State | None]:
+        """The gradient, the weight, its working copy if it has one, and the optimizer's slots."""
+        states = self._unit.states
+        held, weight = states[update.weight], self._unit.model.weights[update.key]
+        working = states.get(state.slot_name(held.name, state.WORKING_SLOT))
+        found = [states[update.gradient], held, working]
+        for slot in self._unit.recipe.slots(weight, held.type):
+            name, span = (
+                state.slot_name(held.name, slot.name),
+                held.span if slot.per_element else None,
+            )
+            details = held.key, slot.name, span, slot.fill, None, slot.on_host
+            found.append(
+                states.setdefault(name, State(name, StateKind.OPTIMIZER, slot.type, *details))
+            )
+        return found
+
+    def _kind(self, update: Update, states: Sequence[State | None]) -> Hashable:
+        recipe, weight = self._unit.recipe, self._unit.model.weights[update.key]
+        clip = recipe.clip(weight)
+        # With ClipGradByNorm each weight is a group, whose factor is freed after its update.
+        kept = clip if self._is_folded or isinstance(clip, ValueClip) else None
+        return recipe.treatment(weight), kept, *(each and each.type for each in states[:3])
+
+    def _build(
+        self,
+        weight: Weight,
+        factor: Value,
+        rate: Value,
+        gradient: Value,
+        value: Value,
+        working: Value | None,
+        *slots: Value,
+    ) -> list[Value]:
+        unit = self._unit
+        gradient = accumulator = builder.multiply_in_place(gradient, factor, unit.target)
+        if isinstance(clip := unit.recipe.clip(weight), ValueClip):
+            gradient = gradient.clip(clip.low, clip.high)
+        unit.recipe.append_update(weight, value, gradient, rate, slots)
+        if working is not None:
+            builder.overwrite(working, value.astype(working.dtype))
+        # Zeroing each gradient right after its update finds it in the cache.
+        builder.zero_in_place(accumulator)
+        if self._rewrite:
+            self._rewrite(unit, paddle.static.default_main_program())
+        return []
+
+
+def _each_once(kinds: Sequence[Hashable]) -> dict[int, int]:
+    return dict.fromkeys(range(len(kinds)), 1)
+
+
+def _folded(kinds: Sequence[Hashable]) -> dict[int, int]:
+    """The updates that decide a job's memory, each with the number that it stands for.
+
+    The first of a kind runs beside the most scalars, and the last keeps those alive.
+    """
+    indices: dict[Hashable, list[int]] = defaultdict(list)
+    for index, kind in enumerate(kinds):
+        indices[kind].append(index)
+    runs = {own[0]: len(own) - 1 for own in indices.values()}
+    return dict(sorted((runs | {own[-1]: 1 for own in indices.values()}).items()))
