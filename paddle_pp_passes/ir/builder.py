@@ -139,19 +139,27 @@ def clone(op: Operation, substitute: Callable[[Value], Value] = lambda value: va
 class Copier:
     """Inserts copies of ops, which read each other's results as the originals do."""
 
-    def __init__(self) -> None:
+    def __init__(self, made: Iterable[ValueId] = ()) -> None:
+        """`made` has the results of the ops that `copy_alone` will be given."""
         self._mapping = pir.IrMapping()
-        self._mapped: set[ValueId] = set()
+        self._mapped = set(made)
 
     def copy(self, op: Operation, substitute: Callable[[Value], Value]) -> Operation:
         """`substitute` is asked, once, what stands for an input that no copy has made."""
-        for value in ops.inputs(op):
+        self.substitute(ops.inputs(op), substitute)
+        self._mapped.update(map(value_id, op.results()))
+        return self.copy_alone(op)
+
+    def substitute(self, inputs: Iterable[Value], substitute: Callable[[Value], Value]) -> None:
+        for value in inputs:
             if (key := value_id(value)) not in self._mapped:
                 replacement = substitute(value)
                 if key not in self._mapped:  # Unless `substitute` has copied its producer.
                     self._mapping.add(value, replacement)
                     self._mapped.add(key)
-        self._mapped.update(map(value_id, op.results()))
+
+    def copy_alone(self, op: Operation) -> Operation:
+        """For an op all of whose inputs have been copied or substituted."""
         return op.clone(self._mapping, _WITH_REGIONS if op.num_regions() else _WITHOUT_REGIONS)
 
     def copy_of(self, value: Value) -> Value:

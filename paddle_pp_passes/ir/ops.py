@@ -126,8 +126,10 @@ def alias_roots(ops: Iterable[Operation]) -> dict[ValueId, Value]:
     """For each result of an in-place op, the first value that lived in its buffer."""
     roots: dict[ValueId, Value] = {}
     for op in ops:
-        for result, operand in aliases(op):
-            roots[value_id(result)] = roots.get(value_id(operand), operand)
+        for index, slot in in_place_slots(op, op.name()):
+            result = op.result(index)
+            if result.initialized() and (operand := op.operand_source(slot)).initialized():
+                roots[value_id(result)] = roots.get(value_id(operand), operand)
     return roots
 
 
@@ -197,14 +199,15 @@ def scope_names(program: Program, program_ops: Iterable[Operation] | None = None
     """Pass the program's ops if they are at hand, since listing them is slow."""
     names = ScopeNames(arguments_of(program), [], [], [])
     for op in ops_of(program) if program_ops is None else program_ops:
-        if op.name() not in NAMING:
-            continue
-        if name := output_name(op):
-            names.outputs.append((name, op.operand_source(0)))
-        elif name := state_name(op):
-            names.states.append((name, op.result(0)))
-        elif name := feed_name(op):
-            names.feeds.append((name, op.result(0)))
+        if (kind := op.name()) == "pd_op.data":
+            value = op.result(0)
+            (names.states if value.persistable else names.feeds).append(
+                (op.str_attr("name"), value)
+            )
+        elif kind == OUTPUT:
+            names.outputs.append((str(output_name(op)), op.operand_source(0)))
+        elif kind in NAMING:
+            names.states.append((str(state_name(op)), op.result(0)))
     return names
 
 

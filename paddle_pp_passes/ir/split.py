@@ -83,6 +83,27 @@ def readers(value: Value) -> list[Operation]:
     return found
 
 
+class OpGroup:
+    """Ops that will be one sub-program, read once for all that is asked about them."""
+
+    def __init__(self, group: Sequence[Operation]) -> None:
+        self.ops = group
+        self.made: dict[ValueId, Value] = {}
+        self.outside: dict[ValueId, Value] = {}
+        """The values that they use and do not make."""
+        self.first_uses: list[list[Value]] = []
+        """For each op, those of the outside values that no op before it uses."""
+        for op in group:
+            new = []
+            for value in ops.inputs(op):
+                if (key := value_id(value)) not in self.made and key not in self.outside:
+                    self.outside[key] = value
+                    new.append(value)
+            self.first_uses.append(new)
+            results = op.results()
+            self.made.update(zip(map(value_id, results), results, strict=True))
+
+
 class Splitter:
     """Copies groups of one program's ops into subprograms. It leaves that program as it is."""
 
@@ -90,8 +111,10 @@ class Splitter:
         all_ops = ops.ops_of(program)
         self._roots = ops.alias_roots(all_ops)
         names = ops.scope_names(program, all_ops)
-        taken = (*names.arguments.items(), *names.states, *names.feeds)
-        self._names = {value_id(value): name for name, value in taken}
+        kept = (pair for pair in names.arguments.items() if pair[1].persistable)
+        self._states = {value_id(value): name for name, value in (*kept, *names.states)}
+        others = (*names.arguments.items(), *names.feeds)
+        self._names = self._states | {value_id(value): name for name, value in others}
         for name, value in names.outputs:
             self._names.setdefault(value_id(self._root(value)), name)
         self._given = set(self._names.values())
@@ -99,20 +122,19 @@ class Splitter:
 
     def split(self, groups: Sequence[Sequence[Operation]]) -> list[SubProgram]:
         """One sub-program per group. Each publishes the values that other groups take from it."""
-        groups = [[op for op in group if not is_copied_to_users(op)] for group in groups]
-        crossing = {root for group in groups for root in self.taken_by(group)}
-        return [self.copy(group, crossing) for group in groups]
+        read = [OpGroup([op for op in group if not is_copied_to_users(op)]) for group in groups]
+        crossing = {root for group in read for root in self.taken_by(group)}
+        return [self.copy(group, crossing) for group in read]
 
     def _root(self, value: Value) -> Value:
         # An in-place result is the same scope variable as its operand, so it shares its name.
         return self._roots.get(value_id(value), value)
 
-    def taken_by(self, group: Sequence[Operation]) -> set[ValueId]:
-        """The values that `group` uses and does not make."""
-        made = {value_id(value) for op in group for value in op.results()}
-        used = {value_id(value): value for op in group for value in ops.inputs(op)}
-        outside = (part for key in used.keys() - made for part in _unpacked(used[key]))
-        return {value_id(self._root(value)) for value in outside if value_id(value) not in made}
+    def taken_by(self, group: OpGroup) -> set[ValueId]:
+        """The values that `group` uses and does not make, but for states."""
+        used = (group.outside[key] for key in group.outside.keys() - self._states.keys())
+        parts = (part for value in used for part in _unpacked(value))
+        return {value_id(self._root(part)) for part in parts if value_id(part) not in group.made}
 
     def _name(self, value: Value) -> str:
         if value_id(value) not in self._names:
@@ -124,41 +146,39 @@ class Splitter:
             self._names[value_id(value)] = name
         return self._names[value_id(value)]
 
-    def copy(self, group: Sequence[Operation], crossing: set[ValueId]) -> SubProgram:
+    def copy(self, group: OpGroup, crossing: set[ValueId]) -> SubProgram:
         """The sub-program for `group`. It publishes those of its results that are in `crossing`."""
-        program, copier = builder.new_program(), builder.Copier()
+        program, copier = builder.new_program(), builder.Copier(group.made)
         taken: dict[str, Value] = {}
-        leaving: list[Value] = []
 
         def from_outside(value: Value) -> Value:
             root = self._root(value)
+            if name := self._states.get(value_id(root)):
+                if name not in taken:
+                    taken[name] = builder.argument(program, name, value, is_state=True)
+                return taken[name]
             producer = root.get_defining_op()
-            is_named = value_id(root) in self._names
-            if not is_named and is_copied_to_users(producer):
+            if value_id(root) not in self._names and is_copied_to_users(producer):
                 return copier.copy(producer, from_outside).result(0)
             name = self._name(root)
             if name not in taken:
                 taken[name] = (
                     copier.copy(producer, from_outside).result(0)
                     if producer is not None and ops.feed_name(producer)
-                    else builder.argument(program, name, value, is_state=_is_state(root))
+                    else builder.argument(program, name, value, is_state=False)
                 )
             return taken[name]
 
         with builder.editing(program):
-            for op in group:
-                copier.copy(op, from_outside)
-                leaving += (value for value in op.results() if value_id(value) in crossing)
-            published = set(map(ops.output_name, group)) if leaving else set()
+            for op, new_inputs in zip(group.ops, group.first_uses, strict=True):
+                copier.substitute(new_inputs, from_outside)
+                copier.copy_alone(op)
+            leaving = [value for key, value in group.made.items() if key in crossing]
+            published = set(map(ops.output_name, group.ops)) if leaving else set()
             for value in leaving:
                 if self._name(value) not in published:
                     builder.output(copier.copy_of(value), self._name(value))
         return SubProgram.of(program)
-
-
-def _is_state(value: Value) -> bool:
-    producer = value.get_defining_op()
-    return bool(value.persistable if producer is None else ops.state_name(producer))
 
 
 def split_program(program: Program, op_indices: Sequence[int]) -> list[SubProgram]:

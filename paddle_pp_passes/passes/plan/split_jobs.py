@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.ir import labels, ops
-from paddle_pp_passes.ir.split import Splitter, SubProgram, is_copied_to_users
+from paddle_pp_passes.ir.split import OpGroup, Splitter, SubProgram, is_copied_to_users
 from paddle_pp_passes.ir.step.plan import Job, RankPlan, program_name
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation
@@ -77,6 +77,7 @@ def _subprograms(
         own_halves = [(key[0], half) for half in _HALVES] if key[1] is Kind.B else []
         return [other for other in keys if other != key and other not in own_halves]
 
-    taken = {key: splitter.taken_by(groups[key]) for key in keys}
+    own = {key: OpGroup(groups[key]) for key in keys}
+    taken = {key: splitter.taken_by(own[key]) for key in keys}
     crossing = {key: set().union(*(taken[other] for other in takers(key))) for key in keys}
-    return {program_name(*key): splitter.copy(groups[key], crossing[key]) for key in keys}
+    return {program_name(*key): splitter.copy(own[key], crossing[key]) for key in keys}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
@@ -14,10 +15,9 @@ from paddle_pp_passes.analysis.verify.rendezvous import Call, check_rendezvous
 from paddle_pp_passes.errors import VerificationError
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.distributed import collectives, streams
-from paddle_pp_passes.ir.split import SubProgram
 from paddle_pp_passes.ir.step.plan import Job, RankPlan
 from paddle_pp_passes.ir.unit import Fact, Unit
-from paddle_pp_passes.ir.values import Operation, type_of
+from paddle_pp_passes.ir.values import Operation, ValueId, type_of, value_id
 from paddle_pp_passes.passes.base import Pass, register_pass
 
 
@@ -64,6 +64,12 @@ def trace_of(unit: Unit, pipeline_rank: int, known: Collection[int] | None = Non
         for ring in unit.rings.all()
     }
 
+    @functools.cache
+    def keys_in(program: str) -> dict[ValueId, str]:
+        """For each of its arguments that is a state, the weight that it is kept for."""
+        arguments = ops.arguments_of(plan.programs[program].program).items()
+        return {value_id(v): unit.states[n].key or "" for n, v in arguments if n in unit.states}
+
     def rendezvous_of(tracked: TrackedOp) -> Rendezvous | None:
         for op in ops.nested_ops(tracked.op):
             if op.name() in collectives.COMMUNICATION and collectives.ring_id(op) in groups:
@@ -74,23 +80,21 @@ def trace_of(unit: Unit, pipeline_rank: int, known: Collection[int] | None = Non
                             f"on rank {rank}, {ops.describe(op)} in {tracked.program} is under "
                             f"control flow, so the ranks of ring {name} may not all run it"
                         )
-                    payload = _payload(unit, plan.programs[tracked.program], op)
+                    payload = _payload(op, keys_in(tracked.program))
                     return Rendezvous(name, members, ops.short_name(op), payload)
         return None
 
     return Replay(rank, plan, tracked_ops, rendezvous_of).calls
 
 
-def _payload(unit: Unit, subprogram: SubProgram, op: Operation) -> str:
+def _payload(op: Operation, keys: Mapping[ValueId, str]) -> str:
     value = op.result(0) if op.name() == collectives.RECEIVE else op.operand_source(0)
     notes = [collectives.message(op)]
     if op.name() in collectives.TRANSFERS:
         notes.append("shape first" if collectives.has_dynamic_shape(op) else "")
     else:
         notes.append(collectives.reduce_type(op).name if op.has_attr("reduce_type") else "")
-        for name, argument in ops.arguments_of(subprogram.program).items():
-            if name in unit.states and argument.is_same(value):
-                notes.append(unit.states[name].key or "")
+        notes.append(keys.get(value_id(value), ""))
     return f"{type_of(value)} ({', '.join(filter(None, notes))})".removesuffix(" ()")
 
 
@@ -120,7 +124,7 @@ def _check_launches(rank: int, tracked_ops: Mapping[str, Sequence[TrackedOp]]) -
 def _check_lifetimes(rank: int, plan: RankPlan) -> None:
     """A job frees every variable that it reads or makes, except those in its skip-GC set."""
     taken = {
-        name: frozenset(ops.arguments_of(subprogram.program)) - subprogram.states
+        name: frozenset(subprogram.program.global_block().kwargs()) - subprogram.states
         for name, subprogram in plan.programs.items()
     }
     feeds = frozenset().union(

@@ -11,7 +11,7 @@ from paddle_pp_passes.analysis.cost.timing import CostModel
 from paddle_pp_passes.ir import builder, labels, views
 from paddle_pp_passes.ir.distributed.sharding import FlatBucket, Read, all_gather, flats_needed
 from paddle_pp_passes.ir.labels import Label
-from paddle_pp_passes.ir.split import Splitter, SubProgram, is_copied_to_users
+from paddle_pp_passes.ir.split import OpGroup, Splitter, SubProgram, is_copied_to_users
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, Value, value_id
 from paddle_pp_passes.passes.base import Pass, register_pass
@@ -76,7 +76,7 @@ class GatherWeights(Pass):
         unit.results[self.name][name], steps = min(options, key=lambda option: option[0].seconds)
         with builder.editing(subprogram.program):
             ordered = _emit(unit, steps, all_ops[0])
-        return Splitter(subprogram.program).copy(ordered, set())
+        return Splitter(subprogram.program).copy(OpGroup(ordered), set())
 
 
 def gather(unit: Unit, flat: FlatBucket) -> Value:
