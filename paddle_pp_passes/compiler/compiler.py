@@ -132,9 +132,8 @@ class Compiler:
         return unit
 
     def _capture(self, model: Model, rank: int, **settings: bool) -> Unit:
-        where = self.mesh, rank, self.options.device
-        narrowed = bool(self.options.mix_precision)
-        return capture(model, self.recipe, *where, narrowed=narrowed, **settings)
+        device, narrowed = self.options.device, bool(self.options.mix_precision)
+        return capture(model, self.recipe, self.mesh, rank, device, narrowed=narrowed, **settings)
 
     def evaluation(self, training: Unit, predicting: Signature | None = None) -> Unit:
         """The forward-only unit that runs on the states of `training`.

@@ -25,7 +25,7 @@ def equal_blocks(model: Model) -> Repeats:
     """Such a model passes its activations through `layers`, as each block's first argument."""
     if not type(model.layer).forward.__module__.startswith(_OUR_MODELS):
         return Repeats()
-    blocks = getattr(model.layer, "layers", None)
+    blocks: Any = getattr(model.layer, "layers", None)
     if "forward" in vars(model.layer) or type(blocks) is not paddle.nn.LayerList:
         return Repeats()
     named = [(f"layers.{name}", block) for name, block in blocks._sub_layers.items()]

@@ -28,8 +28,11 @@ class Repeat(NamedTuple):
     def of(cls, row: Sequence[str]) -> Repeat:
         return cls(row[0], row[1], tuple(row[2:-1]), row[-1])
 
-    def renamed(self, copy: str, name: str) -> str:
-        """What is to `copy` as the sublayer or state `name` is to the template."""
+    def renamings(self) -> list[Rename]:
+        """For each copy: from the name of a template's sublayer or state to that of the copy's."""
+        return [partial(self._renamed, copy) for copy in self.copies]
+
+    def _renamed(self, copy: str, name: str) -> str:
         return copy + name[len(self.template) :]
 
 
@@ -48,8 +51,7 @@ class Repeats:
         for repeat, group in groupby(items, lambda item: self._around(name_of(item))):
             own = list(group)
             yield from own
-            for copy in repeat.copies if repeat else ():
-                rename = partial(Repeat.renamed, repeat, copy)
+            for rename in repeat.renamings() if repeat else ():
                 yield from (copied(item, rename) for item in own)
 
     def spread_keys(self, table: Mapping[str, _Item]) -> dict[str, _Item]:

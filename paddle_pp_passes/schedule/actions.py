@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
-from typing import NamedTuple
+from operator import attrgetter
+from typing import NamedTuple, cast
 
 from paddle_pp_passes.errors import ScheduleError
 
@@ -104,7 +105,8 @@ class Schedule:
     @cached_property
     def placement(self) -> tuple[int, ...]:
         """The rank of each stage."""
-        rank_of = {a.stage: rank for rank, row in enumerate(self._flat_rows) for a in row}
+        stages = (set(map(attrgetter("stage"), row)) for row in self._flat_rows)
+        rank_of = {stage: rank for rank, own in enumerate(stages) for stage in own}
         return tuple(rank_of[stage] for stage in sorted(rank_of))
 
     @cached_property
@@ -113,13 +115,9 @@ class Schedule:
 
 
 def _flatten(row: Row) -> tuple[Action, ...]:
-    actions: list[Action] = []
-    for cell in row:
-        if isinstance(cell, Overlap):
-            actions += cell
-        else:
-            actions.append(cell)
-    return tuple(actions)
+    if Overlap not in map(type, row):
+        return cast(tuple[Action, ...], tuple(row))
+    return tuple(action for cell in row for action in parts(cell))
 
 
 def parts(cell: Cell) -> tuple[Action, ...]:

@@ -56,15 +56,16 @@ def _reduces_an_input_gradient(op: Operation) -> bool:
 
 def _overlap(reduction: Operation, earlier: Sequence[Operation], at: Mapping[int, int]) -> None:
     """`earlier` has the ops since the previous such reduction."""
-    own = {op.id() for op in earlier if labels.stage(op) == labels.stage(reduction)}
+    stop = at[reduction.id()]
+    start, stage = stop - len(earlier), labels.stage(reduction)
     products = {
         op.id(): (op, index)
         for op, index in _products_behind(reduction.operand_source(0))
-        if op.id() in own
+        if start <= at.get(op.id(), stop) < stop and labels.stage(op) == stage
     }
     if not products:
         return
-    first = min(at[key] for key in products) - at[earlier[0].id()]
+    first = min(at[key] for key in products) - start
     late = _weight_side(earlier[first:], products)
     made = {value_id(value) for op in late for value in ops.outputs(op)}
     if not late or not made.isdisjoint(map(value_id, tensor_inputs(reduction))):
