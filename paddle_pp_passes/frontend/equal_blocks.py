@@ -1,6 +1,6 @@
 """Finding the blocks of a built-in model that need no tracing, since they repeat another.
 
-A user's layer is always traced: its Python may do anything, such as count its calls.
+Only if none of the user's code runs in the trace, since that may do anything, such as call a block.
 """
 
 from __future__ import annotations
@@ -23,10 +23,11 @@ _OWN = frozenset({"_full_name", "_helper", "_op_recorder", "_parameters", "_sub_
 
 def equal_blocks(model: Model) -> Repeats:
     """Such a model passes its activations through `layers`, as each block's first argument."""
-    if not type(model.layer).forward.__module__.startswith(_OUR_MODELS):
-        return Repeats()
+    is_ours = type(model.layer).forward.__module__.startswith(_OUR_MODELS)
     blocks: Any = getattr(model.layer, "layers", None)
-    if "forward" in vars(model.layer) or type(blocks) is not paddle.nn.LayerList:
+    if not is_ours or type(blocks) is not paddle.nn.LayerList or model.signature.loss is not None:
+        return Repeats()
+    if any(map(_runs_users_code, model.layer.sublayers(include_self=True))):
         return Repeats()
     named = [(f"layers.{name}", block) for name, block in blocks._sub_layers.items()]
     groups = groupby(named, lambda pair: _settings(model, *pair))
@@ -34,6 +35,13 @@ def equal_blocks(model: Model) -> Repeats:
     rows = ([name for name, _ in group][1:] for settings, group in groups if settings)
     repeats = (Repeat.of(row) for row in rows if len(row) > 2)
     return Repeats(tuple(each for each in repeats if len(each.copies) >= FEWEST_COPIES))
+
+
+def _runs_users_code(layer: paddle.nn.Layer) -> bool:
+    classes = type(layer), type(layer).forward
+    is_known = all(each.__module__.startswith(_STATELESS) for each in classes)
+    has_hooks = layer._forward_pre_hooks or layer._forward_post_hooks
+    return bool(not is_known or has_hooks or any(map(callable, vars(layer).values())))
 
 
 def _settings(model: Model, name: str, block: paddle.nn.Layer) -> list[object] | None:
@@ -45,7 +53,7 @@ def _settings(model: Model, name: str, block: paddle.nn.Layer) -> list[object] |
             for key, value in vars(layer).items()
             if key not in _OWN and not isinstance(value, paddle.ParamAttr)
         }
-        if not type(layer).forward.__module__.startswith(_STATELESS) or not _is_plain(own):
+        if not _is_plain(own):
             return None
         found.append((path[len(name) :], type(layer), own))
         for key, tensor in layer._parameters.items():
@@ -58,7 +66,7 @@ def _settings(model: Model, name: str, block: paddle.nn.Layer) -> list[object] |
 
 
 def _is_plain(value: object) -> bool:
-    """Hooks, buffers and replaced methods are not."""
+    """Whether `==` tells all about it. A buffer is not."""
     if isinstance(value, (dict, list, tuple, set)):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return value is None or isinstance(value, (str, int, float))

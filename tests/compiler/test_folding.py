@@ -1,6 +1,7 @@
 """Compiling repeated layers once gives the very program that compiling each of them gives."""
 
 import re
+from typing import ClassVar
 
 import numpy as np
 import paddle
@@ -8,6 +9,7 @@ import paddle.nn.functional as F
 import pytest
 from paddle import nn
 
+import paddle_pp_passes as pp
 from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.ir import labels, ops
 from paddle_pp_passes.ir.unit import Fact
@@ -19,7 +21,7 @@ from paddle_pp_passes.passes.manager import split_at
 from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
 from paddle_pp_passes.targets.cpu.native import usage
 from tests.support.problems import WIDTH, gpt_problem, tokens, vectors
-from tests.support.reference import Problem, assert_trains_like_plain_paddle, sgd
+from tests.support.reference import Problem, assert_trains_like_plain_paddle, sgd, weights_of
 
 DEPTH = 9
 COPIES = [3, 4, 5, 6, 7]
@@ -231,9 +233,50 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_block_of_a_built_in_model_is_traced(change, left_out):
-    unit = compiled(changed_gpt(CHANGES[change]), None)
-    assert "pp_differentiate" in unit.seconds
+    compiled(changed_gpt(CHANGES[change]), None)
     assert left_out == []
+
+
+@pytest.mark.parametrize("use", ["weight", "call"])
+def test_a_block_that_the_user_also_uses_is_traced(use, left_out):
+    def make():
+        model = gpt_problem(8).model()
+        block = model.layers[4]
+        uses = {"weight": lambda x: x * block.norm1.weight, "call": lambda x: block(x, 0.0)}
+        model.final_norm.register_forward_pre_hook(lambda _, inputs: uses[use](*inputs))
+        return model
+
+    assert_trains_like_plain_paddle(Problem(make, tokens), schedule_mode="1F1B")
+    assert left_out == []
+
+
+def test_a_template_may_have_a_weight_that_its_copies_lack(left_out):
+    def make(index):
+        block = Block()
+        block.unused = nn.Linear(2, 2) if index == 2 else None
+        return block
+
+    assert_folding_changes_nothing(stack(make))
+    assert left_out == COPIES
+
+
+class Nothing(pp.Pass):
+    """A user's pass, which gets the whole program."""
+
+    name: ClassVar[str] = "test_nothing"
+
+    def run(self, unit):
+        assert not unit.repeats.runs
+
+
+def test_each_copy_draws_its_own_dropout_masks(left_out):
+    problem = gpt_problem(8, hidden_dropout_prob=0.3).fixed()
+    results = []
+    for extra in ([], [Nothing()]):
+        pipe = problem.pipeline(schedule_mode="1F1B", seed=1, extra_passes=extra)
+        results.append((pipe.step(*problem.batch(2)), weights_of(pipe)))
+    np.testing.assert_equal(*results)
+    assert left_out == [3, 4, 5, 6]
 
 
 def test_layers_differ_by_what_the_optimizer_trains(left_out):

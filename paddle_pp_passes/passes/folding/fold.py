@@ -64,17 +64,14 @@ class _Finder:
                 yield row
 
     def check(self, repeat: Repeat, layers: Mapping[str, Layer]) -> None:
-        before, template, after = (
-            layers[n] for n in (repeat.before, repeat.template, repeat.after)
-        )
+        before, template = layers[repeat.before], layers[repeat.template]
         carried = self._carried(before, template)
-        treatments = (self._treatment(template, copy) for copy in repeat.copies)
+        is_chained = carried and carried == self._carried(template, layers[repeat.after])
         own = self._treatment(template, template.name)
-        if (
-            not carried
-            or carried != self._carried(template, after)
-            or any(each != own for each in treatments)
-        ):
+        differing = (
+            c for c in repeat.copies if layers[c].ops or self._treatment(template, c) != own
+        )
+        if not is_chained or any(differing):
             raise UnequalLayersError(f"the layers after {repeat.template} are no copies of it")
 
     def _carried(self, earlier: Layer, later: Layer) -> list[Place]:

@@ -13,7 +13,7 @@ from paddle_pp_passes.analysis.patterns.outcomes import Outcomes
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.repeats import Rename, Repeat, Repeats
-from paddle_pp_passes.ir.step.state import State
+from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, Program, Value, value_id
 from paddle_pp_passes.passes.base import Pass
@@ -37,8 +37,13 @@ class UnfoldLayers(Pass):
         repeats = unit.repeats
         for repeat in repeats.runs:
             _Unfolding(unit.program, repeat).run()
-        states = repeats.spread(unit.states.values(), lambda each: each.name, _state_of_copy)
-        unit.states = {each.name: unit.states.get(each.name, each) for each in states}
+        # Capture has declared every layer's weights, and passes only what they add to those.
+        weights = {
+            name: each for name, each in unit.states.items() if each.kind is StateKind.WEIGHT
+        }
+        added = (each for each in unit.states.values() if each.name not in weights)
+        states = repeats.spread(added, lambda each: each.name, _state_of_copy)
+        unit.states = weights | {each.name: each for each in states}
         for name, result in unit.results.items():
             if isinstance(result, Outcomes):
                 unit.results[name] = result.spread(repeats)
@@ -152,7 +157,10 @@ class _Original:
         copy = self.op.clone(mapping, _OPTIONS)
         if self._seed_index:
             own, step = self._seed_index
-            copy.set_int_array_attr("value", [own + step * distance])
+            # Python's setter would store another kind of attribute, which prints the same.
+            donor = builder.integers([own + step * distance]).get_defining_op()
+            copy.copy_attrs_from(donor)
+            donor.erase()
         for key, rest in self._names:
             copy.set_str_attr(key, layer + rest)
         if self._origin is not None:
