@@ -1,5 +1,6 @@
 """`paddle-pp estimate`, and the tool for Paddle's auto-tuner."""
 
+import gc
 import json
 import os
 import sys
@@ -22,7 +23,9 @@ TINY = ["Model.num_layers=2", "Model.hidden_size=32", "Global.local_batch_size=4
 
 def estimate(*arguments, overrides=TINY):
     flags = [word for override in overrides for word in ("-o", override)]
-    return CliRunner().invoke(app, ["estimate", *map(str, arguments), *flags])
+    result = CliRunner().invoke(app, ["estimate", *map(str, arguments), *flags])
+    gc.enable()  # The command turns it off, and this process has more tests to run.
+    return result
 
 
 def test_json_with_measurements_from_real_ranks():

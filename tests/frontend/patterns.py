@@ -67,6 +67,11 @@ def narrowed(h, x):
 
 
 @among(WRITES)
+def narrowed_from_a_tensor(h, x):
+    return h * h.narrow(1, turns(x) - 5, 2).sum(1, keepdim=True)
+
+
+@among(WRITES)
 def through_other_names(h, x):
     h = h * 2
     held = {"h": [h]}
