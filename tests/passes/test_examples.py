@@ -178,7 +178,7 @@ def test_differentiate_publishes_a_term_for_each_use_of_a_weight():
           tanh(matmul)
         + tanh_grad(tanh, dropout_grad)
         + matmul_grad(@input0, a.0.weight, tanh_grad) -> (_, d)
-        + a.0.weight@grad#2 = matmul_grad
+        + a.0.weight@grad#0 = matmul_grad
     """
     recorded("plain").check("pp_differentiate", diff)
 
@@ -229,7 +229,7 @@ def test_recompute_repeats_a_layer_just_before_its_backward():
 def test_accumulate_adds_each_term_to_a_state():
     diff = """
           matmul_grad(@input0, a.0.weight, tanh_grad) -> (_, d)
-        - a.0.weight@grad#2 = matmul_grad
+        - a.0.weight@grad#0 = matmul_grad
         + add_(a.0.weight@grad, matmul_grad)
     """
     recorded("plain").check("pp_accumulate", diff)
