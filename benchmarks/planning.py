@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from statistics import median
 
@@ -91,4 +92,6 @@ def speed(*names: str) -> None:
 
 
 if __name__ == "__main__":
-    {"prediction": prediction, "pick": pick, "speed": speed}[sys.argv[1]](*sys.argv[2:])
+    # Cached rates would be those of another time, when the machine had another speed.
+    with tempfile.TemporaryDirectory() as os.environ["PADDLE_PP_CACHE"]:
+        {"prediction": prediction, "pick": pick, "speed": speed}[sys.argv[1]](*sys.argv[2:])
