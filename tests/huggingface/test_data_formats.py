@@ -1,7 +1,9 @@
 """Data and curves against the libraries that define their formats. See `make test-transformers`."""
 
 import shutil
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -125,7 +127,13 @@ def assert_curves_are_the_metrics(curves, folder):
         np.testing.assert_allclose(curves[name], points, rtol=1e-6, err_msg=name)
 
 
-def test_each_dashboards_reader_finds_the_curves_of_a_resumed_run():
+@pytest.mark.parametrize("within_a_second", [False, True])
+def test_each_dashboards_reader_finds_the_curves_of_a_resumed_run(within_a_second, monkeypatch):
+    if within_a_second:  # tensorboardX names a file after the second in which it is opened
+        now = time.time()
+        monkeypatch.setattr(
+            "tensorboardX.event_file_writer.time", SimpleNamespace(time=lambda: now)
+        )
     keys = "Engine={log_to: [visualdl, tensorboard], eval_freq: 2, eval_iters: 1}"
     resume = "Engine.save_load.ckpt_dir=out"
     train_here("out", *tiny(keys, "Engine.max_steps=3"))

@@ -61,4 +61,9 @@ def _open(name: str, folder: Path, first_step: int) -> Any:
         return module.LogWriter(path, flush_secs=_FLUSH_SECONDS, file_name=_VISUALDL_FILE)
     # This hides what a run that was cut off wrote after its last checkpoint.
     purge_step = first_step if first_step > 1 else None
-    return module.SummaryWriter(path, purge_step=purge_step, flush_secs=_FLUSH_SECONDS)
+    # Files are named by the second and read in the order of their names. Without a number, a run
+    # that resumes within that second would overwrite the earlier curves.
+    number = len(list(folder.glob("events.*")))
+    return module.SummaryWriter(
+        path, purge_step=purge_step, flush_secs=_FLUSH_SECONDS, filename_suffix=f".{number:06d}"
+    )
