@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -72,14 +74,19 @@ def build_gpt(shape: Shape) -> tuple[Any, Any, list[Any]]:
     return model, optimizer, [spec, spec]
 
 
-def time_in_turn(ranks: int, cases: list[tuple[Shape, dict]], steps: int) -> list[dict[str, Any]]:
+def time_in_turn(
+    ranks: int, cases: list[tuple[Shape, dict]], steps: int, rates: str | None = None
+) -> list[dict[str, Any]]:
     """Step each case's pipeline in turn, on single-threaded ranks.
 
     Each result has "seconds" and "losses" per step, and the estimated "peak_bytes". With
     `record_times` it also has medians over the steps: "jobs", the time of each kind of job summed
     over the ranks, and "programs", the mean time of one run of each sub-program.
+
+    `rates` is a folder. It gets a hardware description for each round of steps, measured after it.
     """
-    return results_of("gpt_runs:_run_rank", {"cases": cases, "steps": steps}, ranks)
+    request = {"cases": cases, "steps": steps, "rates": rates}
+    return results_of("gpt_runs:_run_rank", request, ranks)
 
 
 def results_of(entry: str, request: dict[str, Any], ranks: int) -> list[dict[str, Any]]:
@@ -107,13 +114,16 @@ def _run_rank(request: dict[str, Any], report: Any) -> None:
         shape = Shape(*sizes)
         pipe = pp.Pipeline(*build_gpt(shape), accumulate_steps=shape.microbatches, **options)
         runs.append((pipe, shape.batch(), options.get("record_times"), defaultdict(list)))
-    for _ in range(WARM_UP_STEPS + request["steps"]):
+    for step in range(-WARM_UP_STEPS, request["steps"]):
         for pipe, batch, is_timed, log in runs:
             started = time.perf_counter()
             log["losses"].append(pipe.step(*batch))
             log["seconds"].append(time.perf_counter() - started)
             if is_timed:
                 log["spans"].append([span for row in pipe.timeline().ranks for span in row])
+        if request["rates"] and step >= 0 and os.environ["PADDLE_TRAINER_ID"] == "0":
+            probe = [sys.executable, "-m", "paddle_pp_passes.targets.probe", "cpu"]
+            subprocess.run([*probe, f"{request['rates']}/{step}.yaml"], check=True)
         report({"kind": "alive"})
     for pipe, *_, log in runs:
         steps = log["spans"][WARM_UP_STEPS:]

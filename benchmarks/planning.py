@@ -17,6 +17,7 @@ from gpt_runs import Shape, build_gpt, time_in_turn
 
 from paddle_pp_passes.analysis.cost.step_time import predict_step
 from paddle_pp_passes.compiler import Compiler
+from paddle_pp_passes.hardware import read_hardware
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.planner.layout import Layout, meshes, variants
 from paddle_pp_passes.planner.search import plan_job
@@ -39,16 +40,24 @@ def prediction() -> None:
     shape = Shape()
     layouts = [{"pp_degree": 2, "schedule_mode": name} for name in SCHEDULES]
     cases = [(shape, each | {"record_times": timed}) for each in layouts for timed in (False, True)]
-    results = time_in_turn(2, cases, 15)
-    print("| schedule | measured step | from measured job times | from the hardware description |")
+    # In turn with the steps, since the machine's speed changes.
+    with tempfile.TemporaryDirectory() as folder:
+        results = time_in_turn(2, cases, 15, rates=folder)
+        descriptions = [read_hardware(str(file)) for file in Path(folder).iterdir()]
+    print("| schedule | measured step | from job times | from hardware: median | least | most |")
     for options, plain, timed in zip(layouts, results[::2], results[1::2], strict=True):
         with paddle.LazyGuard():
             checked = PipelineOptions(accumulate_steps=shape.microbatches, **options)
             unit = Compiler(*build_gpt(shape), checked).training()
         jobs = {name: s for name, s in timed["programs"].items() if not name.endswith(WAITING_JOBS)}
         real = median(plain["seconds"])
-        errors = (predict_step(unit, known).seconds / real - 1 for known in (jobs, None))
-        cells = " | ".join(f"{error:+.1%}" for error in errors)
+        from_jobs, from_hardware = [], []
+        for hardware in descriptions:
+            unit.hardware = hardware
+            from_jobs.append(predict_step(unit, jobs).seconds)
+            from_hardware.append(predict_step(unit).seconds)
+        predicted = median(from_jobs), median(from_hardware), min(from_hardware), max(from_hardware)
+        cells = " | ".join(f"{seconds / real - 1:+.1%}" for seconds in predicted)
         print(f"| {options['schedule_mode']} | {real:.3f} s | {cells} |")
 
 

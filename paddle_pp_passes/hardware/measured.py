@@ -18,7 +18,7 @@ from paddle_pp_passes.hardware.description import Hardware, read_hardware, usual
 MEASURED = "measured"
 CACHE_VARIABLE = "PADDLE_PP_CACHE"
 _PROBE = "paddle_pp_passes.targets.probe"
-_PROBE_VERSION = 2
+_PROBE_VERSION = 3
 _PROBE_TIMEOUT = 300
 # Below this, a step is too short for better cuts to repay the measurement.
 _LEAST_PARAMETERS = 1_000_000

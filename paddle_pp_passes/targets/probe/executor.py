@@ -1,45 +1,66 @@
-"""What an op and a job cost on Paddle's CPU executor, beside their kernels' work."""
+"""What an op and a job cost on Paddle's CPU executor, beside their kernels' work.
+
+In a step, kernels drive the executor's code and data out of the core's caches. So each op here
+follows a matrix product: several in a row would take a fifth of the time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import paddle
+from paddle import _C_ops
 from paddle.base import core
 
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.split import SubProgram
+from paddle_pp_passes.ir.values import Value
 from paddle_pp_passes.runtime.executor import in_program_order
 from paddle_pp_passes.runtime.program_executor import ProgramExecutor
 from paddle_pp_passes.targets.cpu.prompt_frees import prompt_frees
 from paddle_pp_passes.targets.probe.timing import rounded, seconds_in_turn
 
-_OPS = 8
-# Larger than a core's own caches. In a step, kernels drive the executor out of those.
-_EVICTING_ELEMENTS = 2**20
+_Layer = Callable[[Value, Value], Value]
+# One op each, on a tiny matrix and a row.
+_LAYERS: tuple[_Layer, ...] = (
+    lambda x, row: _C_ops.layer_norm(x, row, row, 1e-5, 1),
+    lambda x, row: paddle.addmm(row, x, x),
+    lambda x, _: paddle.nn.functional.gelu(x),
+    lambda x, _: paddle.t(x),
+    lambda x, _: x @ x,
+    lambda x, _: paddle.nn.functional.softmax(x),
+    lambda x, row: x + row,
+    lambda x, _: x * x,
+)
+_PRODUCT_WIDTH = 256
+# An op's time is the small difference of two large ones.
+_ROUNDS = 99
 
 
 def fixed_costs() -> dict[str, float]:
-    scope, filler = core.Scope(), paddle.ones([_EVICTING_ELEMENTS])
-
-    def evict() -> None:
-        filler.scale_(1.0)
-
+    scope = core.Scope()
     with in_program_order(), prompt_frees():
-        short, long = _job(1, scope), _job(1 + _OPS, scope)
-        seconds = seconds_in_turn({"evict": evict, "short": short, "again": evict, "long": long})
-    op_seconds = max(0.0, seconds["long"] - seconds["short"]) / _OPS
-    return {"op_seconds": rounded(op_seconds), "job_seconds": rounded(seconds["short"])}
+        jobs = {
+            "products": _job([lambda x, _: x] * len(_LAYERS), scope),
+            "products and ops": _job(_LAYERS, scope),
+            "empty": _job([], scope),
+        }
+        seconds = seconds_in_turn(jobs, rounds=_ROUNDS)
+    op_seconds = max(0.0, seconds["products and ops"] - seconds["products"]) / len(_LAYERS)
+    return {"op_seconds": rounded(op_seconds), "job_seconds": rounded(seconds["empty"])}
 
 
-def _job(count: int, scope: core.Scope) -> Callable[[], None]:
-    """One that makes a tiny tensor, and has `count` more ops of several kinds."""
-    kinds = (paddle.tanh, paddle.t, lambda x: x + x, lambda x: x @ x)
+def _job(layers: Sequence[_Layer], scope: core.Scope) -> Callable[[], None]:
+    """One that runs a product before each of `layers`."""
     program = builder.new_program()
     with builder.editing(program):
-        value = paddle.zeros([2, 2])
-        for number in range(count):
-            value = kinds[number % len(kinds)](value)
-        builder.output(value, "out")
-    executor = ProgramExecutor("probe", SubProgram.of(program), ["out"], scope, core.CPUPlace())
+        small, row = paddle.zeros([2, 2]), paddle.zeros([2])
+        large = paddle.zeros([_PRODUCT_WIDTH if layers else 1] * 2)
+        for layer in layers:
+            large = large @ large
+            small = layer(small, row)
+        outputs = {"small": small, "large": large}
+        for name, value in outputs.items():
+            builder.output(value, name)
+    executor = ProgramExecutor("probe", SubProgram.of(program), outputs, scope, core.CPUPlace())
     return lambda: executor.run({}, [])

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Mapping
 from statistics import median
 
-_ROUNDS = 9
-
 
 def seconds_in_turn(
-    calls: Mapping[str, Callable[[], object]], clock: Callable[[], float] = time.thread_time
+    calls: Mapping[str, Callable[[], object]],
+    clock: Callable[[], float] = time.thread_time,
+    rounds: int = 9,
 ) -> dict[str, float]:
     """Each call's median time. CPU time, the default, leaves out what other processes take.
 
@@ -18,7 +18,7 @@ def seconds_in_turn(
     fastest. A step takes up to twice as long as that suggests.
     """
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(1 + _ROUNDS):
+    for _ in range(1 + rounds):
         for name, call in calls.items():
             started = clock()
             call()
