@@ -1,7 +1,7 @@
 """What an op and a job cost on Paddle's CPU executor, beside their kernels' work.
 
 In a step, kernels drive the executor's code and data out of the core's caches. So each op here
-follows a matrix product: several in a row would take a fifth of the time.
+follows a matrix product: several in a row would take a fraction of the time.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _LAYERS: tuple[_Layer, ...] = (
     lambda x, row: paddle.addmm(row, x, x),
     lambda x, _: paddle.nn.functional.gelu(x),
     lambda x, _: paddle.t(x),
-    lambda x, _: x @ x,
+    lambda x, _: paddle.matmul(x, x),
     lambda x, _: paddle.nn.functional.softmax(x),
     lambda x, row: x + row,
     lambda x, _: x * x,
