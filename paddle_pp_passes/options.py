@@ -1,28 +1,63 @@
-"""Every option of a pipeline, checked once. Needs no Paddle."""
+"""Every option of a pipeline, with its key in a job file. Needs no Paddle."""
 
 from __future__ import annotations
 
 import difflib
 import os
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import pydantic
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.schedule.ops import Policy
 from paddle_pp_passes.units import parse_bytes
 
+
+def _whole_number(value: Any) -> Any:
+    """Let `5e5` stand for 500000."""
+    try:
+        return float(value) if isinstance(value, str) and "e" in value.lower() else value
+    except ValueError:
+        return value
+
+
+def any_case(*names: str) -> BeforeValidator:
+    spelling = {name.lower(): name for name in names}
+    return BeforeValidator(lambda value: spelling.get(str(value).strip().lower(), value))
+
+
+Integer = Annotated[int, BeforeValidator(_whole_number), Field(lt=2**63)]
+Count = Annotated[Integer, Field(gt=0)]
+Index = Annotated[Integer, Field(ge=0)]
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 Text = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 Budget = Annotated[
     int | Literal["least"], BeforeValidator(lambda v: v if v == "least" else parse_bytes(v))
 ]
+Names = tuple[str, ...]
+Granularity = Literal["full", "full_attn", "core_attn"]
 TensorStyle = Literal["column", "row", "whole"]
 DEFAULT_BUCKET_BYTES = 32 * 2**20
 
 _Model = TypeVar("_Model", bound=pydantic.BaseModel)
+
+
+class Key(NamedTuple):
+    """Makes an option a key of a job file's `section`. The rest says what differs there."""
+
+    section: str
+    name: str | None = None
+    kind: Any = None
+    default: Any = None
+
+
+_PRECISION, _SHARDING = Key("Engine.mix_precision"), Key("Distributed.sharding")
+_DISTRIBUTED, _PIPELINE = Key("Distributed"), Key("Distributed.pipeline")
+_Replicas = Annotated[Count, Field(le=2**17)]
+_Seconds = Annotated[float, Field(gt=0, le=1e6)]
+_Layers = tuple[Annotated[Index | str, Field(union_mode="left_to_right")], ...]
 
 
 class Options(pydantic.BaseModel):
@@ -34,14 +69,14 @@ class Options(pydantic.BaseModel):
 class MixedPrecision(Options):
     """Compute in `dtype`; the model's own dtype serves for master weights and accumulation."""
 
-    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
-    init_loss_scaling: PositiveFloat = 32768.0
-    use_dynamic_loss_scaling: bool = True
-    incr_every_n_steps: PositiveInt = 1000
+    dtype: Annotated[Literal["bfloat16", "float16", "float32"], _PRECISION] = "bfloat16"
+    init_loss_scaling: Annotated[PositiveFloat, _PRECISION._replace(name="scale_loss")] = 32768.0
+    use_dynamic_loss_scaling: Annotated[bool, _PRECISION] = True
+    incr_every_n_steps: Count = 1000
     incr_ratio: float = Field(2.0, gt=1)
     decr_ratio: float = Field(0.5, gt=0, lt=1)
-    custom_white_list: tuple[str, ...] = ()
-    custom_black_list: tuple[str, ...] = ()
+    custom_white_list: Annotated[Names, _PRECISION] = ()
+    custom_black_list: Annotated[Names, _PRECISION] = ()
 
 
 class Fusions(Options):
@@ -60,35 +95,35 @@ class Fusions(Options):
 class PipelineOptions(Options):
     """The keyword arguments of `Pipeline`; docs/python-api.md describes each."""
 
-    pp_degree: PositiveInt = 1
-    dp_degree: PositiveInt = 1
-    mp_degree: PositiveInt = 1
-    vpp_degree: PositiveInt | None = None
-    schedule_mode: Text = "auto"
-    accumulate_steps: PositiveInt = 1
-    split_points: tuple[str, ...] | None = None
+    pp_degree: Annotated[Count, _DISTRIBUTED] = 1
+    dp_degree: Annotated[_Replicas, _DISTRIBUTED] = 1
+    mp_degree: Annotated[Count, _DISTRIBUTED] = 1
+    vpp_degree: Annotated[Count | None, Key("Model", "virtual_pp_degree")] = None
+    schedule_mode: Annotated[Text, _PIPELINE] = "auto"
+    accumulate_steps: Count = 1
+    split_points: Annotated[Names | None, _PIPELINE] = None
     tensor_parallel: dict[str, TensorStyle] | None = None
-    sequence_parallel: bool = False
+    sequence_parallel: Annotated[bool, Key("Model")] = False
 
-    sharding_stage: Literal[0, 1, 2, 3] = 0
-    sharding_degree: PositiveInt | None = None
-    gather_policy: Policy = "prefetch"
-    gather_budget: Budget | None = None
-    max_memory_size: Bytes = DEFAULT_BUCKET_BYTES
-    memory_limit: Bytes | None = None
+    sharding_stage: Annotated[Index, Field(le=3), _SHARDING._replace(default=1)] = 0
+    sharding_degree: Annotated[_Replicas | None, _SHARDING._replace(default=1)] = None
+    gather_policy: Annotated[Policy, _SHARDING] = "prefetch"
+    gather_budget: Annotated[Budget | None, _SHARDING] = None
+    max_memory_size: Annotated[Bytes, Key("Distributed.fuse_all_reduce")] = DEFAULT_BUCKET_BYTES
+    memory_limit: Annotated[Bytes | None, _PIPELINE] = None
 
-    recompute: bool | tuple[str, ...] = False
-    recompute_granularity: Literal["full", "full_attn", "core_attn"] = "full"
-    no_recompute_layers: tuple[NonNegativeInt | str, ...] = ()
+    recompute: Annotated[bool | Names, Key("Model", "use_recompute")] = False
+    recompute_granularity: Annotated[Granularity, Key("Model")] = "full"
+    no_recompute_layers: Annotated[tuple[Index | str, ...], Key("Model", kind=_Layers)] = ()
     mix_precision: MixedPrecision | None = None
-    fused_kernels: Annotated[bool | Fusions, Field(union_mode="left_to_right")] = True
-    flash_attention: bool = True
+    fused_kernels: Annotated[bool | Fusions, Field(union_mode="left_to_right"), Key("Model")] = True
+    flash_attention: Annotated[bool, Key("Model", "use_flash_attn")] = True
 
-    device: Literal["cpu", "gpu"] = "cpu"
-    hardware: Text | None = None
-    stream_sync: Literal["events", "explicit"] = "events"
-    seed: NonNegativeInt | None = None
-    timeout: PositiveFloat = 600.0
+    device: Annotated[Literal["cpu", "gpu"], any_case("cpu", "gpu"), Key("Global")] = "cpu"
+    hardware: Annotated[Text | None, Key("Global")] = None
+    stream_sync: Annotated[Literal["events", "explicit"], _PIPELINE] = "events"
+    seed: Annotated[NonNegativeInt | None, Key("Global", kind=Index, default=1024)] = None
+    timeout: Annotated[PositiveFloat, Key("Distributed", kind=_Seconds)] = 600.0
     record_times: bool = False
 
     @property

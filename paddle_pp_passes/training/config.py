@@ -15,7 +15,8 @@ import pydantic
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.options import suggest
-from paddle_pp_passes.training.schema import DistributedSection, EngineSection, JobConfig, Section
+from paddle_pp_passes.training.schema import DistributedSection, EngineSection, JobConfig
+from paddle_pp_passes.training.sections import Section
 from paddle_pp_passes.training.unused_keys import (
     FOREIGN_KEYS,
     describe_unused_keys,
@@ -92,7 +93,7 @@ def _count_replicas(document: Document, world_size: int | None) -> None:
         multiplies = _SHARDING_MULTIPLIES[module] if module else document.uses_aliases
         replicas = layout.dp_degree * (shards if multiplies else 1)
     else:
-        replicas = max(shards, (world_size or 0) // (layout.pp_degree * layout.mp_degree))
+        replicas = max(shards, (world_size or 0) // layout.ranks_per_replica)
     document.set("Distributed.dp_degree", replicas)
 
 

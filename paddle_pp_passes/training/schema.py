@@ -1,39 +1,31 @@
-"""The keys of a job file, their types and their defaults. docs/jobs.md describes each."""
+"""The keys of a job file, their types and their defaults. docs/jobs.md describes each.
+
+The keys that are options of `Pipeline` are declared in options.py.
+"""
 
 from __future__ import annotations
 
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from paddle_pp_passes.models import registry
 from paddle_pp_passes.options import (
-    Budget,
-    Bytes,
+    Count,
     Fusions,
-    Options,
+    Index,
+    Integer,
+    MixedPrecision,
     PipelineOptions,
+    any_case,
     parse_options,
     suggest,
 )
-from paddle_pp_passes.schedule.ops import Policy
+from paddle_pp_passes.training.sections import OptionSection, Section, option_values, options_under
 from paddle_pp_passes.yaml_files import dump_yaml, infer_types
 
 _DEFAULT_SEQUENCE_LENGTH = 128
-
-
-def _whole_number(value: Any) -> Any:
-    """Let `5e5` stand for 500000."""
-    try:
-        return float(value) if isinstance(value, str) and "e" in value.lower() else value
-    except ValueError:
-        return value
-
-
-def _any_case(*names: str) -> BeforeValidator:
-    spelling = {name.lower(): name for name in names}
-    return BeforeValidator(lambda value: spelling.get(str(value).strip().lower(), value))
 
 
 def _built_in_model(name: str) -> str:
@@ -42,13 +34,9 @@ def _built_in_model(name: str) -> str:
     return name
 
 
-Integer = Annotated[int, BeforeValidator(_whole_number), Field(lt=2**63)]
-Count = Annotated[Integer, Field(gt=0)]
 # Far beyond any real model. More would take hours to build, or overflow a tensor's size.
 Depth = Annotated[Count, Field(le=10_000)]
 Size = Annotated[Count, Field(le=2**24)]
-Replicas = Annotated[Count, Field(le=2**17)]
-Index = Annotated[Integer, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -56,40 +44,17 @@ Arguments = Annotated[dict[str, Any], BeforeValidator(infer_types)]
 FactoryName = Annotated[str, Field(pattern=r"^.+:[\w.]+$")]
 
 
-class Section(Options):
-    """A mapping of a job file. A key with an empty value has its default."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_empty_values(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        return {
-            name: value
-            for name, value in values.items()
-            if value not in (None, "") or name not in cls.model_fields
-        }
-
-
-class GlobalSection(Section):
-    device: Annotated[Literal["cpu", "gpu"], _any_case("cpu", "gpu")] = "cpu"
-    hardware: str | None = None
-    seed: Index = 1024
+@options_under("Global")
+class GlobalSection(OptionSection):
     global_batch_size: Count | None = None
     local_batch_size: Count | None = None
     micro_batch_size: Count = 1
     python_path: tuple[str, ...] = ()
 
 
-class MixPrecisionSection(Section):
+@options_under("Engine.mix_precision")
+class MixPrecisionSection(OptionSection):
     enable: bool = False
-    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
-    scale_loss: Positive | None = None
-    use_dynamic_loss_scaling: bool | None = None
-    custom_white_list: tuple[str, ...] | None = None
-    custom_black_list: tuple[str, ...] | None = None
 
 
 class SaveLoadSection(Section):
@@ -100,7 +65,7 @@ class SaveLoadSection(Section):
     grace_seconds: Annotated[NonNegative, Field(le=1e6)] = 120.0
 
 
-Dashboard = Annotated[Literal["visualdl", "tensorboard"], _any_case("visualdl", "tensorboard")]
+Dashboard = Annotated[Literal["visualdl", "tensorboard"], any_case("visualdl", "tensorboard")]
 
 
 def _as_list(value: Any) -> Any:
@@ -137,8 +102,9 @@ SIZE_KEYS = (
 DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 
 
-class ModelSection(Section):
-    name: Annotated[str, _any_case(*registry.NAMES), AfterValidator(_built_in_model)] = "GPT"
+@options_under("Model")
+class ModelSection(OptionSection):
+    name: Annotated[str, any_case(*registry.NAMES), AfterValidator(_built_in_model)] = "GPT"
     pretrained: str | None = None
     factory: FactoryName | None = None
     args: Arguments = Field(default_factory=dict)
@@ -158,19 +124,9 @@ class ModelSection(Section):
     hidden_dropout_prob: Fraction | None = None
     attention_probs_dropout_prob: Fraction | None = None
 
-    sequence_parallel: bool = False
-
-    fused_kernels: Annotated[bool | Fusions, Field(union_mode="left_to_right")] = True
-    use_flash_attn: bool | None = None
     fused_linear: bool | None = None
     fused_softmax_with_triangular: bool | None = None
     fuse_attn_qkv: bool | None = None
-    use_recompute: bool | tuple[str, ...] = False
-    recompute_granularity: Literal["full", "full_attn", "core_attn"] | None = None
-    no_recompute_layers: (
-        tuple[Annotated[Index | str, Field(union_mode="left_to_right")], ...] | None
-    ) = None
-    virtual_pp_degree: Count | None = None
 
     @property
     def is_sized_by_keys(self) -> bool:
@@ -273,7 +229,7 @@ class GradClipSection(Section):
 class OptimizerSection(Section):
     name: Annotated[
         Literal["AdamW", "FusedAdamW", "Adam", "Momentum", "SGD"],
-        _any_case("AdamW", "FusedAdamW", "Adam", "Momentum", "SGD"),
+        any_case("AdamW", "FusedAdamW", "Adam", "Momentum", "SGD"),
     ] = "AdamW"
     lr: Annotated[LearningRateSection, BeforeValidator(_bare_rate)] = LearningRateSection(
         learning_rate=1e-3
@@ -286,32 +242,12 @@ class OptimizerSection(Section):
     grad_clip: GradClipSection | None = None
 
 
-class PipelineSection(Section):
-    schedule_mode: str | None = None
-    memory_limit: Bytes | None = None
-    split_points: tuple[str, ...] | None = None
-    stream_sync: Literal["events", "explicit"] | None = None
-
-
-class FuseAllReduceSection(Section):
-    max_memory_size: Bytes | None = None
-
-
-class ShardingSection(Section):
-    sharding_degree: Replicas = 1
-    sharding_stage: Annotated[Index, Field(le=3)] = 1
-    gather_policy: Policy | None = None
-    gather_budget: Budget | None = None
-
-
-class DistributedSection(Section):
-    dp_degree: Replicas = 1
-    mp_degree: Count = 1
-    pp_degree: Count = 1
-    timeout: Annotated[Positive, Field(le=1e6)] | None = None
-    pipeline: PipelineSection = PipelineSection()
-    fuse_all_reduce: FuseAllReduceSection = FuseAllReduceSection()
-    sharding: ShardingSection = ShardingSection()
+@options_under("Distributed")
+class DistributedSection(OptionSection):
+    @property
+    def ranks_per_replica(self) -> int:
+        degrees = self.model_dump(exclude={"dp_degree"})
+        return PipelineOptions.model_construct(**degrees).world_size
 
 
 class FusedPassesSection(Section):
@@ -363,31 +299,14 @@ class JobConfig(Section):
         return math.ceil(self.Model.vocab_size / multiple) * multiple
 
     def pipeline_options(self) -> PipelineOptions:
-        """The options of this job's `Pipeline`. What the file leaves out keeps its default."""
-        layout, model = self.Distributed, self.Model
-        values = {
-            "device": self.Global.device,
-            "hardware": self.Global.hardware,
-            "seed": self.Global.seed,
+        values = option_values(PipelineOptions, self) | {
             "accumulate_steps": self.local_batch_size // self.Global.micro_batch_size,
-            "vpp_degree": model.virtual_pp_degree,
-            "sequence_parallel": model.sequence_parallel,
             "fused_kernels": self._fused_kernels(),
-            "flash_attention": model.use_flash_attn,
-            "recompute": model.use_recompute,
-            "recompute_granularity": model.recompute_granularity,
-            "no_recompute_layers": model.no_recompute_layers,
-            **layout.model_dump(include={"dp_degree", "mp_degree", "pp_degree", "timeout"}),
-            **layout.pipeline.model_dump(),
-            **layout.fuse_all_reduce.model_dump(),
         }
-        if layout.sharding.sharding_degree > 1 and layout.sharding.sharding_stage:
-            values |= layout.sharding.model_dump()
+        if values["sharding_degree"] == 1 or not values["sharding_stage"]:
+            values |= dict.fromkeys(self.Distributed.sharding.model_dump())
         if self.Engine.mix_precision.enable:
-            precision = self.Engine.mix_precision.model_dump(exclude={"enable"}, exclude_none=True)
-            if "scale_loss" in precision:
-                precision["init_loss_scaling"] = precision.pop("scale_loss")
-            values["mix_precision"] = precision
+            values["mix_precision"] = option_values(MixedPrecision, self)
         given = {name: value for name, value in values.items() if value is not None}
         return parse_options(PipelineOptions, given, "Distributed")
 
