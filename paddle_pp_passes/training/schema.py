@@ -152,6 +152,7 @@ class DatasetSection(Section):
     encoding: str = "utf-8"
     chat_template: str | None = None
     max_seq_len: Size | None = None
+    packing: bool = False
     factory: FactoryName | None = None
     args: Arguments = Field(default_factory=dict)
     split: Annotated[tuple[NonNegative, ...], Field(min_length=2, max_length=3)] | None = None
