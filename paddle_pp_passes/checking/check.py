@@ -19,7 +19,6 @@ from paddle_pp_passes.checking.verdict import CheckReport
 from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.errors import CheckError, CompileError, ConfigError, DataError
 from paddle_pp_passes.frontend.model import Model
-from paddle_pp_passes.ir.distributed.topology import Coordinates
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.ir.unit import Unit
@@ -208,7 +207,7 @@ class _Check:
         )
 
         def fetch(replica: int, number: int, name: str) -> np.ndarray:
-            source = unit.mesh.rank(Coordinates(replica, _reader(unit, name), 0))
+            source = unit.mesh.pipeline.moved(unit.mesh.data.moved(0, replica), _reader(unit, name))
             own, layout = self._feeds[number][name], layouts[source][number][name]
             array = own if source == peers.rank else np.empty(*layout)
             peers.broadcast(array, source)

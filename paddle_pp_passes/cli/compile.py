@@ -44,7 +44,7 @@ def compile_job(
 
     job = build_job(settings)
     compiler = Compiler(job.model, job.optimizer, job.input_spec, job.options)
-    own = compiler.mesh.coordinates(rank).pp
+    own = compiler.mesh.pipeline.index(rank)
     lowering = target_for(job.options.device).lowering_passes([own])
     shown = _chosen_passes(print_after or [], [*compiler.passes, *lowering])
 

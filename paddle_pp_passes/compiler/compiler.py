@@ -83,8 +83,7 @@ class Compiler:
             run_passes(lean, unit, observer)
             return unit
         settings, unit, _ = self.fitted()
-        at = self.mesh.coordinates(rank)
-        if at.dp or at.mp or observer:
+        if self.mesh.pipeline.moved(rank, 0) or observer:
             return self.run(settings.applied_to(self.passes), rank, observer)
         return unit
 

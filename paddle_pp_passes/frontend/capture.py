@@ -47,10 +47,7 @@ def capture(
     that of the mixed precision that will follow.
     With `may_fold`, the program may lack repeated layers.
     """
-    at = mesh.coordinates(rank)
-    unit = Unit(
-        builder.new_program(), {Fact.MODEL}, mesh, at.dp, at.mp, device, training, (model, recipe)
-    )
+    unit = Unit(builder.new_program(), {Fact.MODEL}, mesh, rank, device, training, (model, recipe))
     has_kernels, narrowed = unit.target.has_fused_kernels, compute_dtype is not None
     kernels = gpu_kernels.kept(narrowed=narrowed) if has_kernels else gpu_kernels.definitions()
     if may_fold:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.hardware import Hardware
 from paddle_pp_passes.ir.distributed.sharding import Sharding
-from paddle_pp_passes.ir.distributed.topology import Coordinates, Mesh, Rings
+from paddle_pp_passes.ir.distributed.topology import Mesh, MeshAxis, Rings
 from paddle_pp_passes.ir.facts import Contract, Fact, Result, ResultField, T
 from paddle_pp_passes.ir.repeats import Repeats
 from paddle_pp_passes.ir.step.plan import RankPlan
@@ -51,8 +51,8 @@ class Unit:
     program: Program
     facts: set[str] = field(default_factory=set)
     mesh: Mesh = field(default_factory=Mesh)
-    dp_rank: int = 0
-    mp_rank: int = 0
+    process: int = 0
+    """One of the ranks that it is for. The others differ only along the pipeline's axis."""
     device: str = HOST
     training: bool = True
     source: ResultField[tuple[Model, Recipe] | None] = ResultField(Fact.MODEL, lambda: None)
@@ -154,7 +154,15 @@ class Unit:
 
     def rank(self, pipeline_rank: int) -> int:
         """The process that runs this unit's part of a pipeline rank."""
-        return self.mesh.rank(Coordinates(self.dp_rank, pipeline_rank, self.mp_rank))
+        return self.mesh.pipeline.moved(self.process, pipeline_rank)
+
+    def index(self, axis: MeshAxis) -> int:
+        """Where its ranks lie along any axis but the pipeline's."""
+        return axis.index(self.process)
+
+    @property
+    def dp_rank(self) -> int:
+        return self.index(self.mesh.data)
 
     def first_stage(self, pipeline_rank: int) -> int:
         """The stage under which a rank's once-per-step work is filed."""

@@ -39,8 +39,8 @@ def compiled_rank(unit: Unit, pipeline_rank: int) -> str:
     stages = [stage for stage, rank in enumerate(unit.schedule.placement) if rank == pipeline_rank]
     summary = (
         f"Rank {unit.rank(pipeline_rank)} on {unit.device}: replica {unit.dp_rank}, "
-        f"tensor-parallel rank {unit.mp_rank}, stage {', '.join(map(str, stages))} of "
-        f"{unit.num_stages}, schedule {unit.schedule.name}; "
+        f"tensor-parallel rank {unit.index(unit.mesh.tensor)}, "
+        f"stage {', '.join(map(str, stages))} of {unit.num_stages}, schedule {unit.schedule.name}; "
         f"{len(plan.programs)} sub-programs, {len(plan.jobs)} jobs"
     )
     return "\n\n".join([*(f"{heading(name)}\n{text}" for name, text in sections.items()), summary])

@@ -34,7 +34,7 @@ class StepCounter:
         found = self._peers.gather(own)
         if self._is_prediction:  # Each replica has its own.
             mesh = self._unit.mesh
-            found = [f for r, f in enumerate(found) if mesh.coordinates(r).dp == self._unit.dp_rank]
+            found = [f for r, f in enumerate(found) if mesh.data.index(r) == self._unit.dp_rank]
         for name, *parts in zip(self._counters, *found, strict=True):
             for arrays in feeds:
                 arrays[name] = np.array(sum(parts) or 1.0, np.float64)
@@ -45,7 +45,7 @@ class StepCounter:
         homes = [set(unit.weight_stages[key]) for key in buffers]
         stage = max(set(range(len(unit.schedule.placement))).intersection(*homes))
         store = self._stores.get(unit.schedule.placement[stage])
-        if store is None or unit.mp_rank:
+        if store is None or unit.index(unit.mesh.without(unit.mesh.data, unit.mesh.pipeline)):
             return 0.0
         held = {key: store.read(key) for key in buffers}
         names = {ops.feed_name(op) for op in ops.ops_of(program)}

@@ -103,7 +103,7 @@ class Lockstep:
 
     def _digests(self, unit: Unit, feeds: Feeds) -> list[int]:
         """Of each input's shapes and contents. Zeros may stand for what this rank does not read."""
-        programs = unit.plans[unit.mesh.coordinates(self._peers.rank).pp].programs.values()
+        programs = unit.plans[unit.mesh.pipeline.index(self._peers.rank)].programs.values()
         digests = []
         for name in map(state.input_name, range(len(unit.model.input_types) if feeds else 0)):
             is_read = any(name in each.inputs for each in programs)

@@ -80,7 +80,7 @@ def _on_host(array: np.ndarray) -> paddle.Tensor:
 def _shared_in_replica(unit: Unit, peers: Peers, results: Results) -> Results:
     if peers.size == 1:
         return results
-    ring = Rings(unit.mesh).grouped("replica", lambda at: at.dp)
+    ring = Rings(unit.mesh).over(unit.mesh.without(unit.mesh.data), "replica")
     members = ring.members(peers.rank)
     offers = peers.gather(
         {name: [(a.shape, a.dtype.name) for a in arrays] for name, arrays in results.items()}

@@ -35,10 +35,10 @@ def restore(saved: StateStore, unit: Unit, stores: dict[int, StateStore], peers:
 
     Afterwards `saved` has only the optimizer's state for weights that `unit` does not train.
     """
-    model, mp_rank = unit.model, unit.mp_rank
-    own = {Part.of(each, model, mp_rank): each.name for each in _tensors(saved)}
+    model = unit.model
+    own = {Part.of(each, unit): each.name for each in _tensors(saved)}
     wanted = [
-        (store, each.name, Part.of(each, model, mp_rank))
+        (store, each.name, Part.of(each, unit))
         for store in stores.values()
         for each in _tensors(store)
     ]

@@ -68,7 +68,7 @@ class Runner:
         self.peers = peers
         self.seed = seed
         self.steps_done = 0
-        own = [unit.mesh.coordinates(peers.rank).pp] if peers.size > 1 else list(unit.plans)
+        own = [unit.mesh.pipeline.index(peers.rank)] if peers.size > 1 else list(unit.plans)
         unit.target.check_environment(unit)
         self.place = unit.target.place()
         self._stores = {rank: StateStore(self.place) for rank in own}
@@ -163,7 +163,7 @@ class Runner:
             weight = model.weights[str(slot.key)]
             earlier = self.unit.recipe.existing_slot(weight, str(slot.slot))
             if earlier is not None:
-                part = Part.of(slot, model, self.unit.mp_rank)
+                part = Part.of(slot, self.unit)
                 store.write(slot.name, part.cut(np.asarray(earlier), model))
             elif slot.slot == reached.SLOT and self.unit.recipe.has_had_gradient(weight):
                 store.fill(slot.name, 1)

@@ -122,7 +122,7 @@ def _hand_over(unit: Unit, weight: Weight, holders: Sequence[_Holder]) -> None:
             store.adopt(state, tensor.get_tensor())
         else:
             store.allocate([*unit.buckets_around(state), state])
-            part = Part.of(state, unit.model, unit.mp_rank)
+            part = Part.of(state, unit)
             store.write(state.name, part.cut(tensor.numpy(), unit.model))
             if shares:
                 tensor.get_tensor()._share_data_with(store.tensor(state.name))
@@ -139,7 +139,7 @@ def _can_share(tensor: paddle.Tensor, store: StateStore) -> bool:
 def refresh_working_copies(unit: Unit, stores: dict[int, StateStore], peers: Peers) -> None:
     """After weights were written from outside a step. Every process must call it."""
     if unit.sharding.buckets:
-        peers.transport.connect([unit.rings.gather(unit.sharding.degree)])
+        peers.transport.connect(unit.sharding.gather_rings(unit.rings))
     for rank, store in stores.items():
         for copy in unit.states_of(rank):
             if copy.kind is StateKind.WORKING_COPY:
@@ -154,7 +154,7 @@ def refresh_working_copies(unit: Unit, stores: dict[int, StateStore], peers: Pee
 
 def _gather_working_copies(unit: Unit, flat: FlatBucket, store: StateStore, peers: Peers) -> None:
     """Fill whole working copies, of whose masters this rank has only a shard."""
-    masters, ring = flat.bucket.master.shard_name, unit.rings.gather(flat.bucket.degree)
+    masters, ring = flat.bucket.master.shard_name, unit.rings.gather(flat.bucket.group)
     store.allocate([unit.states[masters], unit.states[flat.shard_name]])
     store.write_converted(flat.shard_name, store.read(masters))
     whole = np.empty(flat.type.shape, flat.type.numpy_dtype)
@@ -170,7 +170,7 @@ def collect(
     for store in stores.values():
         for state in store.states.values():
             if state.kind is kind:
-                own.setdefault(Part.of(state, unit.model, unit.mp_rank), (store, state))
+                own.setdefault(Part.of(state, unit), (store, state))
     offers = [
         (part, state.type.shape, state.type.numpy_dtype.name) for part, (_, state) in own.items()
     ]

@@ -35,7 +35,7 @@ class CostModel:
         # On a CPU only the products use more than one thread.
         self._threads = max(1, int(cores))
         self.bytes_per_second = hardware.bytes_per_second * self._speed
-        self.pipeline_link = hardware.link_between(0, mesh.pp_degree * mesh.mp_degree - 1)
+        self.pipeline_link = hardware.link_between(0, mesh.without(mesh.data).size - 1)
         self._ring_links: dict[tuple[int, int, int], Link] = {}
         self._known: dict[tuple[object, ...], float] = {}
 

@@ -40,5 +40,5 @@ def step_flops(unit: Unit) -> StepFlops:
             flops += own
             seconds += own / model.peak_flops_per_second(op)
     peak = flops / seconds if flops else min(model.hardware.flops_per_second.values())
-    runs = unit.schedule.num_microbatches * unit.mesh.dp_degree * unit.mesh.mp_degree
+    runs = unit.schedule.num_microbatches * unit.mesh.without(unit.mesh.pipeline).size
     return StepFlops(_PASSES * flops * runs, peak * unit.mesh.size)

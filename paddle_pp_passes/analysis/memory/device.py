@@ -8,7 +8,7 @@ from paddle_pp_passes.analysis.memory.pools import pool_bytes
 from paddle_pp_passes.analysis.memory.program import ProgramRun
 from paddle_pp_passes.analysis.memory.report import RankMemory
 from paddle_pp_passes.hardware import Hardware
-from paddle_pp_passes.ir.distributed.topology import Coordinates, Ring
+from paddle_pp_passes.ir.distributed.topology import Ring
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.targets.base import Communicator
 
@@ -25,7 +25,7 @@ def added_bytes(
         made += run.left_bytes
     jobs = unit.plans[memory.pipeline_rank].jobs
     pools = pool_bytes(jobs, runs, beside_jobs, unit.target.launch_queue)
-    rank = unit.mesh.rank(Coordinates(0, memory.pipeline_rank, 0))
+    rank = unit.mesh.pipeline.moved(0, memory.pipeline_rank)
     idle = sum(pools.values()) - memory.peak_bytes
     return {POOLS: idle, **library_bytes(hardware, unit.rings.all(), rank)}
 

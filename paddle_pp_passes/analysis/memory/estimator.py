@@ -107,7 +107,7 @@ def _pipeline_ranks(unit: Unit) -> list[int]:
     """The pipeline rank of each process. An imported program may have no mesh."""
     if max(unit.plans) >= unit.mesh.pp_degree:
         return list(range(max(unit.plans) + 1))
-    return [unit.mesh.coordinates(rank).pp for rank in range(unit.mesh.size)]
+    return [unit.mesh.pipeline.index(rank) for rank in range(unit.mesh.size)]
 
 
 def _fixed(name: str, kind: TensorType, given: FeedShapes) -> Shape:

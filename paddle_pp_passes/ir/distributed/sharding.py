@@ -12,6 +12,7 @@ from typing import NamedTuple
 from paddle import _C_ops
 
 from paddle_pp_passes.ir import builder, ops, views
+from paddle_pp_passes.ir.distributed.topology import MeshAxis, Ring, Rings
 from paddle_pp_passes.ir.split import is_copied_to_users, tensor_inputs
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.step.state import State, StateKind
@@ -53,11 +54,18 @@ class Bucket:
     read_as: tuple[Form, ...]
     """The forms that training's forward and backward read."""
     is_trained: bool
-    degree: int
+    across: MeshAxis
+    """Along it, replicas own the same slice."""
+    group: MeshAxis
+    """Along it, replicas share out the bucket."""
     owner: int
-    """This replica's place in its sharding group."""
+    """This replica's index in `group`."""
     alignment: int = 1
     """Each weight and each shard starts at a multiple of this many elements."""
+
+    @property
+    def degree(self) -> int:
+        return self.group.size
 
     @cached_property
     def offsets(self) -> dict[str, int]:
@@ -156,7 +164,6 @@ class Sharding:
 
     level: int = 0
     """The ZeRO level: 1 shards the optimizer's state, 2 also the gradients, 3 also the weights."""
-    degree: int = 1
     buckets: list[Bucket] = field(default_factory=list)
     budget: int = 0
     """The most bytes of gathered weights that a rank may hold."""
@@ -177,6 +184,9 @@ class Sharding:
     def lookahead_bytes(self) -> int:
         """What a job wants beside its op's own buckets: one on its way, and one for later ops."""
         return 2 * self.typical_bytes
+
+    def gather_rings(self, rings: Rings) -> list[Ring]:
+        return [rings.gather(group) for group in dict.fromkeys(b.group for b in self.buckets)]
 
     def is_whole(self, flat: FlatBucket) -> bool:
         """Whether every replica keeps all of `flat`."""

@@ -2,35 +2,83 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-
-class Coordinates(NamedTuple):
-    dp: int
-    pp: int
-    mp: int
+Groups = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
+class MeshAxis:
+    """One digit of a rank's number. `joined` and `cut` give other views of the same ranks."""
+
+    name: str
+    size: int
+    stride: int = 1
+    within: tuple[MeshAxis, ...] = ()
+    """If any, it is a digit of the number that these axes form, the slowest first."""
+    option: str = ""
+    """The option that sets its size."""
+
+    def __str__(self) -> str:
+        return f"{self.option or self.name} {self.size}"
+
+    def index(self, rank: int) -> int:
+        return self._number(rank) // self.stride % self.size
+
+    def moved(self, rank: int, index: int) -> int:
+        """The rank that has this index, and is like `rank` along all other axes."""
+        number = self._number(rank) + (index - self.index(rank)) * self.stride
+        for axis in reversed(self.within):
+            number, own = divmod(number, axis.size)
+            rank = axis.moved(rank, own)
+        return rank if self.within else number
+
+    def cut(self, size: int) -> tuple[MeshAxis, MeshAxis]:
+        """Into runs of `size` neighbours: the axis across the runs, and that along one."""
+        across = MeshAxis(f"{self.name}//{size}", self.size // size, size, (self,))
+        return across, MeshAxis(f"{self.name}%{size}", size, 1, (self,))
+
+    def _number(self, rank: int) -> int:
+        number = 0
+        for axis in self.within:
+            number = number * axis.size + axis.index(rank)
+        return number if self.within else rank
+
+
+def joined(axes: Iterable[MeshAxis]) -> MeshAxis:
+    """These axes as one, the slowest first."""
+    own = tuple(axis for axis in axes if axis.size > 1)
+    name = f"({','.join(axis.name for axis in own)})"
+    return own[0] if len(own) == 1 else MeshAxis(name, math.prod(a.size for a in own), 1, own)
+
+
 class Mesh:
     """Ranks are numbered as Paddle's fleet does: tensor-parallel fastest, data-parallel slowest."""
 
-    dp_degree: int = 1
-    pp_degree: int = 1
-    mp_degree: int = 1
+    def __init__(self, dp_degree: int = 1, pp_degree: int = 1, mp_degree: int = 1) -> None:
+        self.dp_degree, self.pp_degree = dp_degree, pp_degree
+        self.tensor = MeshAxis("tensor", mp_degree, option="mp_degree")
+        self.pipeline = MeshAxis("pipeline", pp_degree, mp_degree)
+        self.data = MeshAxis("data", dp_degree, pp_degree * mp_degree)
+        self.axes = (self.data, self.pipeline, self.tensor)
+        self.size = math.prod(axis.size for axis in self.axes)
 
-    @property
-    def size(self) -> int:
-        return self.dp_degree * self.pp_degree * self.mp_degree
+    def without(self, *axes: MeshAxis) -> MeshAxis:
+        """All its other axes, as one."""
+        return joined(axis for axis in self.axes if axis not in axes)
 
-    def rank(self, at: Coordinates) -> int:
-        return (at.dp * self.pp_degree + at.pp) * self.mp_degree + at.mp
+    def copies(self, axes: Iterable[MeshAxis]) -> int:
+        """How many processes of a pipeline rank hold the same of what differs only along `axes`."""
+        return self.size // self.pp_degree // math.prod(axis.size for axis in axes)
 
-    def coordinates(self, rank: int) -> Coordinates:
-        rest, mp = divmod(rank, self.mp_degree)
-        return Coordinates(*divmod(rest, self.pp_degree), mp)
+
+@functools.cache
+def _groups(axis: MeshAxis, ranks: int) -> Groups:
+    firsts = (rank for rank in range(ranks) if not axis.index(rank))
+    return tuple(tuple(axis.moved(rank, index) for index in range(axis.size)) for rank in firsts)
 
 
 @dataclass(frozen=True)
@@ -39,7 +87,7 @@ class Ring:
 
     id: int
     name: str
-    groups: tuple[tuple[int, ...], ...]
+    groups: Groups
     is_imported: bool = False
     """Paddle's engine made it, under this id, and `groups` has only this rank's."""
 
@@ -67,35 +115,23 @@ class Rings:
     def add(self, ring: Ring) -> Ring:
         return self._by_name.setdefault(ring.name, ring)
 
-    def grouped(self, name: str, group_of: Callable[[Coordinates], Hashable]) -> Ring:
-        """The ring that joins the ranks for which `group_of` gives the same key."""
+    def over(self, axis: MeshAxis, name: str = "") -> Ring:
+        """The ring that joins the ranks which differ only along `axis`, in its order."""
+        name = name or axis.name
         if name not in self._by_name:
-            groups: dict[Hashable, list[int]] = {}
-            for rank in range(self.mesh.size):
-                groups.setdefault(group_of(self.mesh.coordinates(rank)), []).append(rank)
-            self.add(Ring(self._next_id(), name, tuple(map(tuple, groups.values()))))
+            self.add(Ring(self._next_id(), name, _groups(axis, self.mesh.size)))
         return self._by_name[name]
 
     def world(self) -> Ring:
-        return self.grouped("world", lambda at: 0)
+        return self.over(MeshAxis("world", self.mesh.size))
 
-    def data(self) -> Ring:
-        return self.grouped("data", lambda at: (at.pp, at.mp))
+    def gather(self, axis: MeshAxis) -> Ring:
+        """Over the replicas that share out one copy of the state."""
+        return self.over(axis, f"gather {axis.name}")
 
-    def gather(self, degree: int) -> Ring:
-        """The `degree` neighbouring replicas that share out one copy of the state."""
-        return self.grouped(f"gather {degree}", lambda at: (at.dp // degree, at.pp, at.mp))
-
-    def scatter(self, degree: int) -> Ring:
+    def scatter(self, axis: MeshAxis) -> Ring:
         """The same groups again, so that a gather never queues behind a gradient."""
-        return self.grouped(f"scatter {degree}", lambda at: (at.dp // degree, at.pp, at.mp))
-
-    def same_shard(self, degree: int) -> Ring:
-        """The replicas, one of each such group, that own the same slice."""
-        return self.grouped(f"same shard {degree}", lambda at: (at.dp % degree, at.pp, at.mp))
-
-    def tensor(self) -> Ring:
-        return self.grouped("tensor", lambda at: (at.dp, at.pp))
+        return self.over(axis, f"scatter {axis.name}")
 
     def link(self, sender: int, receiver: int) -> Ring:
         """The one-way channel between two pipeline ranks."""
@@ -107,11 +143,8 @@ class Rings:
 
     def _along_pipeline(self, name: str, pipeline_ranks: Sequence[int]) -> Ring:
         if name not in self._by_name:
-            groups = tuple(
-                tuple(self.mesh.rank(Coordinates(dp, pp, mp)) for pp in pipeline_ranks)
-                for dp in range(self.mesh.dp_degree)
-                for mp in range(self.mesh.mp_degree)
-            )
+            pipelines = _groups(self.mesh.pipeline, self.mesh.size)
+            groups = tuple(tuple(ranks[at] for at in pipeline_ranks) for ranks in pipelines)
             self.add(Ring(self._next_id(), name, groups))
         return self._by_name[name]
 

@@ -120,7 +120,7 @@ def _agree_on_totals(
             builder.squared_norm(gradient)
         )
     running = unit.declare(totals.running(unit.metrics))
-    parts = [running / unit.mesh.mp_degree]
+    parts = [running / unit.mesh.copies([unit.mesh.data])]
     for group in groups:
         parts.append(paddle.zeros([1], "float64"))
         for (copies, _), squares in terms[group].items():

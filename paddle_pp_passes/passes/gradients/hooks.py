@@ -48,7 +48,7 @@ def _works_on_parts(traced: TracedHooks) -> bool:
 
 def apply_hooks(unit: Unit, hooks: dict[str, TracedHooks], updates: Sequence[Update]) -> None:
     """On every rank, before the norms. Accumulators hold sums, and go on holding them."""
-    count = unit.declare(totals.running(unit.metrics))[1:2] / unit.mesh.mp_degree
+    count = unit.declare(totals.running(unit.metrics))[1:2] / unit.mesh.copies([unit.mesh.data])
     if unit.mesh.size > 1:
         count = collectives.all_reduce_in_place(count, unit.rings.world().id)
     factor = paddle.where(count > 0, count, paddle.ones_like(count)).reshape([])

@@ -42,7 +42,9 @@ class ReduceGradients(Pass):
             ):
                 with builder.inserting(Label(Role.OPTIMIZE, update.stage, Kind.REDUCE_GRAD)):
                     gradient = unit.refer(update.gradient)
-                    reduced = collectives.all_reduce_in_place(gradient, unit.rings.data().id)
+                    reduced = collectives.all_reduce_in_place(
+                        gradient, unit.rings.over(unit.mesh.data).id
+                    )
                 if len(holders[update.key]) > 1:  # Each holder would put it in another bucket.
                     collectives.keep_alone(reduced.get_defining_op())
         for update in updates:
@@ -53,7 +55,10 @@ class ReduceGradients(Pass):
         partial = unit.get(TENSOR_PARALLEL).partial_gradients if unit.has(TENSOR_PARALLEL) else ()
         for update in (each for each in unit.updates if each.key in partial):
             _reduce_at_the_end(
-                unit, update.gradient, unit.schedule.placement[update.stage], unit.rings.tensor().id
+                unit,
+                update.gradient,
+                unit.schedule.placement[update.stage],
+                unit.rings.over(unit.mesh.tensor).id,
             )
 
 
@@ -81,7 +86,7 @@ class Owners:
 def copies_of(unit: Unit, key: str, holders: int) -> int:
     """How many ranks would hold the same elements of a weight, without sharding."""
     is_split = key in unit.model.splits
-    return holders * unit.mesh.dp_degree * (1 if is_split else unit.mesh.mp_degree)
+    return holders * unit.mesh.dp_degree * (1 if is_split else unit.mesh.tensor.size)
 
 
 def reduce_tied(unit: Unit, gradient: str, rank: int, holders: Sequence[int]) -> None:

@@ -32,7 +32,7 @@ class SeedDropout(Pass):
             for op in _run_at_most_once(outer)
             if op.name() == "pd_op.dropout" and ops.is_random(op) and not op.attrs()["fix_seed"]
         ]
-        degree = unit.mesh.mp_degree
+        degree = unit.mesh.tensor.size
         # The layers that a folded program leaves out keep their numbers.
         layers = [(labels.layer(outer), True) for _, outer in dropouts]
         every = list(unit.repeats.spread(layers, lambda pair: pair[0], lambda *_: ("", False)))
@@ -40,7 +40,7 @@ class SeedDropout(Pass):
         seeds_type = TensorType((len(every) * degree,), "int32")
         for number, (op, outer) in zip(numbers, dropouts, strict=True):
             # Tensor-parallel ranks must drop the same elements of a value that they all hold.
-            own = unit.mp_rank if has_mark(op, Mark.OWN_PART) else 0
+            own = unit.index(unit.mesh.tensor) if has_mark(op, Mark.OWN_PART) else 0
             index = own * len(every) + number
             with builder.inserting(Label.of(outer), before=outer):
                 # The kernel reads its seed on the host, and would stop a GPU to fetch it.

@@ -88,7 +88,7 @@ def gather(unit: Unit, flat: FlatBucket) -> Value:
         held = source.states(whole=unit.sharding.is_whole(source))
         unit.states |= {each.name: each for each in held if each.key is None}
     shard = unit.refer(source.shard_name).astype(flat.form.dtype)
-    return all_gather(shard, unit.rings.gather(bucket.degree).id, bucket.degree)
+    return all_gather(shard, unit.rings.gather(bucket.group).id, bucket.degree)
 
 
 def _graph(
@@ -103,13 +103,13 @@ def _graph(
     Up to `held` bytes stay gathered from one reader to the next.
     """
     graph = GraphBuilder(subprogram, unit.buffer_of)
-    replicas = unit.rings.gather(unit.sharding.degree).groups[0]
     sizes = [{flat: flat.type.nbytes for flat in flats_needed(reads)} for _, reads in readers]
     loads, served = plan_loads(sizes, held)
-    nodes = [
-        graph.add(Node(NodeKind.GATHER, model.collective_seconds("all_gather", n, replicas), n))
-        for n in (flat.type.nbytes for flat in loads)
-    ]
+    nodes = []
+    for flat in loads:
+        replicas, nbytes = unit.rings.gather(flat.bucket.group).groups[0], flat.type.nbytes
+        seconds = model.collective_seconds("all_gather", nbytes, replicas)
+        nodes.append(graph.add(Node(NodeKind.GATHER, seconds, nbytes)))
     meanings: dict[int, FlatBucket | _Reader] = dict(zip(nodes, loads, strict=True))
     for (op, reads), own in zip(readers, served, strict=True):
         gathers = {flat: nodes[load] for flat, load in own.items()}

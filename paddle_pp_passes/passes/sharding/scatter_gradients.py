@@ -71,7 +71,6 @@ def _additions_by_job(unit: Unit) -> list[dict[Bucket, _Additions]]:
 
 
 def _scatter_in_backward(unit: Unit, buckets: dict[Bucket, _Additions]) -> None:
-    ring = unit.rings.scatter(unit.sharding.degree).id
     arriving: list[tuple[Bucket, Value]] = []
 
     def add_to_shard() -> None:
@@ -81,6 +80,7 @@ def _scatter_in_backward(unit: Unit, buckets: dict[Bucket, _Additions]) -> None:
 
     for bucket, additions in buckets.items():
         sums, last = _sum_terms(additions), additions[-1][1]
+        ring = unit.rings.scatter(bucket.group).id
         with builder.inserting(Label.of(last), before=last):
             # Only now, so that the previous bucket travelled while this one was computed.
             add_to_shard()
@@ -121,9 +121,9 @@ def _finish_shard(unit: Unit, bucket: Bucket, stage: int) -> None:
     with builder.inserting(label):
         part = unit.refer(gradient.name if is_whole else gradient.shard_name)
         if is_whole:
-            part = reduce_scatter(part, unit.rings.scatter(bucket.degree).id, bucket.degree)
-        if bucket.degree < unit.mesh.dp_degree:
-            part = collectives.all_reduce_in_place(part, unit.rings.same_shard(bucket.degree).id)
+            part = reduce_scatter(part, unit.rings.scatter(bucket.group).id, bucket.degree)
+        if bucket.across.size > 1:
+            part = collectives.all_reduce_in_place(part, unit.rings.over(bucket.across).id)
             collectives.keep_alone(part.get_defining_op())
     if is_whole:
         first_stage = unit.first_stage(unit.schedule.placement[stage])

@@ -85,7 +85,7 @@ class Shard(Pass):
         else:
             sharding = self._lay_out(unit, kinds, degree, self.max_memory_size)
         unit.sharding = sharding
-        unit.rings.gather(degree)
+        sharding.gather_rings(unit.rings)  # Numbered now, since the runtime may need them too.
         for bucket in sharding.buckets:
             gradients = [bucket.gradient] if bucket.is_trained else []
             for flat in dict.fromkeys((bucket.master, *bucket.read, *gradients)):
@@ -120,12 +120,13 @@ class Shard(Pass):
         buckets = []
         for kind, weights in kinds.items():
             share = max(stage_bytes[kind.stages[0]] // _BUCKETS_PER_STAGE, _SMALL_BUCKET_BYTES)
-            details = kind.stages, kind.read_as, kind.is_trained, degree, unit.dp_rank % degree
+            across, group = unit.mesh.data.cut(degree)
+            details = kind.stages, kind.read_as, kind.is_trained, across, group, unit.index(group)
             buckets += [
                 Bucket(run, *details, alignment)
                 for run in bucket_runs(weights, min(limit, share), degree, alignment)
             ]
-        return Sharding(self.sharding_stage, degree, buckets)
+        return Sharding(self.sharding_stage, buckets)
 
     def _fit_budget(
         self, unit: Unit, kinds: Mapping[_BucketKey, Sequence[State]], degree: int

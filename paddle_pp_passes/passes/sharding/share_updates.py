@@ -24,8 +24,9 @@ class ShareUpdates(Pass):
     requires = (Fact.SCHEDULE, Fact.SHARDS, Fact.SCATTERS, Fact.UPDATES)
 
     def run(self, unit: Unit) -> None:
-        owners, ring = Owners(unit), unit.rings.gather(unit.sharding.degree).id
+        owners = Owners(unit)
         for bucket in unit.sharding.buckets:
+            ring = unit.rings.gather(bucket.group).id
             for stage in owners.of(bucket.stages).values():
                 with builder.inserting(Label(Role.OPTIMIZE, stage, Kind.OPTIMIZE)):
                     for flat in filter(unit.sharding.is_whole, bucket.read):

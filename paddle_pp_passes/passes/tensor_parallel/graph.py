@@ -52,7 +52,7 @@ class Port(NamedTuple):
 class Graph:
     def __init__(self, unit: Unit) -> None:
         all_ops = ops.ops_of(unit.program)
-        self.degree = unit.mesh.mp_degree
+        self.degree = unit.mesh.tensor.size
         self.sizes = Sizes(all_ops)
         self.nodes: list[Node] = []
         self.feeds = {name: op.result(0) for op in all_ops if (name := ops.feed_name(op))}

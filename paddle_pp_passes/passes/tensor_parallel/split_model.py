@@ -58,7 +58,7 @@ class TensorParallel(Pass):
         sequence = SequenceSplit(graph, choice.layouts) if self.sequence_parallel else None
         rewriter = Rewriter(
             graph,
-            Ranks(graph.degree, unit.mp_rank, unit.rings.tensor().id),
+            Ranks(graph.degree, unit.index(unit.mesh.tensor), unit.rings.over(unit.mesh.tensor).id),
             choice.layouts | (sequence.layouts if sequence else {}),
             sequence.scattered if sequence else {},
             model.block_names(),
@@ -99,7 +99,7 @@ def _check_choice(
     if not choice.weights():
         reasons = [f"\n  - {key}: {reason}" for key, reason in whole.items()]
         raise ConfigError(
-            f"mp_degree is {unit.mesh.mp_degree}, but no weight of "
+            f"mp_degree is {unit.mesh.tensor.size}, but no weight of "
             f"{type(unit.model.layer).__name__} can be split; lower it, or name the layers to "
             f"split in tensor_parallel{''.join(reasons[:_MOST_REASONS])}"
         )

@@ -13,6 +13,7 @@ from paddle_pp_passes.ir.distributed.tensor_split import Split
 if TYPE_CHECKING:
     from paddle_pp_passes.frontend.model import Model
     from paddle_pp_passes.ir.step.state import State
+    from paddle_pp_passes.ir.unit import Unit
 
 
 class Part(NamedTuple):
@@ -24,7 +25,8 @@ class Part(NamedTuple):
     span: tuple[int, int] | None
 
     @classmethod
-    def of(cls, state: State, model: Model, mp_rank: int) -> Part:
+    def of(cls, state: State, unit: Unit) -> Part:
+        model, mp_rank = unit.model, unit.index(unit.mesh.tensor)
         key = str(state.key)
         is_split = state.span is not None and key in model.splits
         return cls(key, state.slot, mp_rank if is_split else 0, state.span)

@@ -125,7 +125,7 @@ def _held(
     kinds = (StateKind.WEIGHT, StateKind.OPTIMIZER) if with_optimizer else (StateKind.WEIGHT,)
     saved, stores = _stored_weights(runner), runner.stores(complete=with_optimizer).values()
     return [
-        (store, each, Part.of(each, unit.model, unit.mp_rank))
+        (store, each, Part.of(each, unit))
         for store in (*stores, *[runner.parked] * with_parked)
         for each in store.states.values()
         if each.kind in kinds and each.key in saved

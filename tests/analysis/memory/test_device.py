@@ -85,9 +85,11 @@ def test_nccl_takes_memory_for_each_ring_that_a_rank_is_in():
     def mebibytes(hardware, ring, rank=0):
         return library_bytes(read_hardware(hardware), [ring], rank)["NCCL"] // MIB - 178
 
-    assert mebibytes("a100", rings.tensor()) == 20 + 24 * (6 + 12)
+    assert mebibytes("a100", rings.over(rings.mesh.tensor)) == 20 + 24 * (6 + 12)
     assert mebibytes("a100", rings.link(0, 1)) == 20 + 24 * (6 + 12) + 2 * 12
-    assert mebibytes("a100", rings.data()) == 20 + 4 * (6 + 12)  # One member in each node.
+    assert mebibytes("a100", rings.over(rings.mesh.data)) == 20 + 4 * (
+        6 + 12
+    )  # One member in each node.
     assert mebibytes("a100", rings.world()) == 20 + 16 * (6 + 3 * 12)
     assert mebibytes("h100", rings.world()) == 20 + 16 * (6 + 3 * 12) + 8 * 32
     assert library_bytes(read_hardware("a100"), [rings.link(1, 2)], 0)["NCCL"] == 0

@@ -67,7 +67,7 @@ class PackProducts(Pass):
             return "sharding stage 3 gathers the weights one by one"
         if self.always:
             return None
-        if unit.mesh.mp_degree > 1:
+        if unit.mesh.tensor.size > 1:
             return "their weight gradients would no longer hide the tensor-parallel all-reduce"
         if unit.as_if_large or _seconds_saved(group, costs) <= 0:
             return "joining the weights and parting the result would take longer than it saves"
