@@ -14,10 +14,29 @@ from paddle.static import InputSpec
 from paddle_pp_passes.errors import ConfigError, DataError
 from paddle_pp_passes.frontend import nested
 from paddle_pp_passes.frontend.returned import CountedLabels, Returned
+from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.values import FREE, TensorType, dtype_name
 
 LABELS = "labels"
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class BoundedSpec(InputSpec):
+    """An input whose free sizes have a known bound, so that it can be planned for like a fixed one.
+
+    Memory is estimated for the `largest` shape, and time for the `typical` one.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int | None],
+        dtype: str,
+        name: str | None,
+        largest: Sequence[int],
+        typical: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(list(shape), dtype, name)
+        self.largest, self.typical = tuple(largest), tuple(typical or largest)
 
 
 @dataclass(frozen=True)
@@ -59,6 +78,18 @@ class Signature:
             raise ConfigError("input_spec must hold at least one paddle.static.InputSpec")
         self.input_names = tuple(path for _, path, _ in specs)
         self.input_types = tuple(_tensor_type(spec) for _, _, spec in specs)
+        bounded = {
+            state.input_name(index): spec
+            for index, (_, _, spec) in enumerate(specs)
+            if isinstance(spec, BoundedSpec)
+        }
+        self.largest_shapes = {feed: spec.largest for feed, spec in bounded.items()}
+        self.typical_shapes = {feed: spec.typical for feed, spec in bounded.items()}
+        self.is_bounded = all(
+            kind.is_static or state.input_name(index) in bounded
+            for index, kind in enumerate(self.input_types)
+        )
+        """Whether the most that a step can need is known before it has a batch."""
         labels = [i for i, (argument, _, _) in enumerate(specs) if argument.is_label] or [
             i
             for i, (_, path, spec) in enumerate(specs)
