@@ -20,6 +20,7 @@ from paddle_pp_passes.checking.check import check_step
 from paddle_pp_passes.checking.verdict import CheckReport
 from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.errors import ConfigError, RunError
+from paddle_pp_passes.frontend import parameter_hooks
 from paddle_pp_passes.frontend.signature import Signature
 from paddle_pp_passes.frontend.tracing import GUARDS
 from paddle_pp_passes.hardware import Hardware
@@ -27,11 +28,12 @@ from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.options import PipelineOptions, parse_options
+from paddle_pp_passes.paddle_internals import patching
 from paddle_pp_passes.passes import Pass
 from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
 from paddle_pp_passes.runtime import randomness, state_dicts, weights
 from paddle_pp_passes.runtime.batches import Batches, Microbatch
-from paddle_pp_passes.runtime.changes import SettingsWatch, shared_writes
+from paddle_pp_passes.runtime.changes import SettingsWatch, noting_writes, shared_writes
 from paddle_pp_passes.runtime.checkpoint import save_load
 from paddle_pp_passes.runtime.job_times import measured_timeline
 from paddle_pp_passes.runtime.lockstep import Feeds, Lockstep, fingerprint, shapes
@@ -68,6 +70,8 @@ class Pipeline:
         self._options = parse_options(PipelineOptions, options, "Pipeline")
         local_ranks = int(os.environ.get("PADDLE_LOCAL_SIZE", 1))
         target_for(self._options.device).prepare_process(local_ranks)
+        patching.hold(self, parameter_hooks.counting_removals)
+        patching.hold(self, noting_writes)
         signature = Signature.of(model, input_spec, loss, label_spec, ignore_index)
         with state_dicts.listing_only():
             self._compiler = Compiler(model, optimizer, signature, self._options, extra_passes)
@@ -205,6 +209,7 @@ class Pipeline:
     def close(self) -> None:
         """Free the executors and all that the model and the optimizer do not share, now."""
         self._close()
+        patching.release(self)
 
     @property
     def _training(self) -> Unit:

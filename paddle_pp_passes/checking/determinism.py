@@ -11,10 +11,10 @@ import paddle
 from paddle import _C_ops
 
 from paddle_pp_passes.errors import ConfigError
-from paddle_pp_passes.frontend.tracer.patching import Patch, applied
 from paddle_pp_passes.ir import kernel_ops, ops
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.unit import Unit
+from paddle_pp_passes.paddle_internals.patching import Patch, applied
 
 # These still run, with the argument at that position set so that they draw nothing that counts.
 _DISARMED = {

@@ -20,8 +20,8 @@ from paddle_pp_passes.frontend.model import Model
 from paddle_pp_passes.frontend.returned import Objective, weighted
 from paddle_pp_passes.frontend.signature import Signature
 from paddle_pp_passes.frontend.tracer import gpu_kernels
-from paddle_pp_passes.frontend.tracer.patching import applied
 from paddle_pp_passes.ir.step import state
+from paddle_pp_passes.paddle_internals.patching import applied
 from paddle_pp_passes.runtime import randomness
 from paddle_pp_passes.runtime.lockstep import Feeds
 from paddle_pp_passes.targets.base import Target

@@ -62,6 +62,9 @@ class Model:
     def weight_of(self, tensor: paddle.Tensor) -> Weight | None:
         return self.weights[self._keys[id(tensor)]] if id(tensor) in self._keys else None
 
+    def tensors(self) -> dict[str, paddle.Tensor]:
+        return {key: weight.tensor for key, weight in self.weights.items()}
+
     def adopt(self, tensor: paddle.Tensor) -> Weight:
         """The weight that `tensor` is; one that the layers do not own gets a key of its own."""
         return self.weight_of(tensor) or self._add(f"@tensor{len(self.weights)}", tensor)

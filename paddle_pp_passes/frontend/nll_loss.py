@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 from paddle import _C_ops
 
-from paddle_pp_passes.frontend.tracer.patching import Patch
+from paddle_pp_passes.paddle_internals.patching import Patch
 
 
 def patches() -> list[Patch]:

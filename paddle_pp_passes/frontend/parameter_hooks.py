@@ -11,7 +11,7 @@ import gc
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType
 from typing import Any
@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle.base import core
-from paddle.base.dygraph.tensor_patch_methods import TensorHookRemoveHelper
 
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.frontend.model import Model, Weight
@@ -31,6 +30,7 @@ from paddle_pp_passes.frontend.tracer.state.heap import MISSING
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.facts import Result
 from paddle_pp_passes.ir.values import Program, Value, ValueId, value_id
+from paddle_pp_passes.paddle_internals.patching import Patch, around
 
 GRADIENT_FEED = "gradient"
 
@@ -75,7 +75,6 @@ def version(tensor: paddle.Tensor) -> int:
 
 def versions(tensors: Sequence[paddle.Tensor]) -> list[int]:
     """The `version` of each, or -1 for one that is frozen. Every step asks."""
-    _count_removals()
     found = []
     for tensor in tensors:
         if tensor.stop_gradient:
@@ -123,21 +122,17 @@ def trace_hooks(model: Model, weight: Weight, guards: Guards) -> TracedHooks | N
     return TracedHooks(traced.program, traced.output, keys, line)
 
 
-def _count_removals() -> None:
-    original = TensorHookRemoveHelper.remove
-    if hasattr(original, "is_counted"):
-        return
-    for record in _records.values():  # If another patch's end has undone this one, some are lost.
+def counting_removals() -> Iterator[Patch]:
+    """Hold these from before the hooks are traced, for as long as `versions` is compared."""
+    for record in _records.values():  # Some may have been removed while nobody counted.
         record.removals += bool(record.hooks)
+    yield around("paddle.base.dygraph.tensor_patch_methods:TensorHookRemoveHelper.remove", _remove)
 
-    @functools.wraps(original)
-    def remove(self: Any) -> bool:
-        if id(self._tensor) in _records:
-            _records[id(self._tensor)].removals += 1
-        return bool(original(self))
 
-    vars(remove)["is_counted"] = True
-    TensorHookRemoveHelper.remove = remove
+def _remove(original: Callable[[Any], bool], handle: Any) -> bool:
+    if id(handle._tensor) in _records:
+        _records[id(handle._tensor)].removals += 1
+    return original(handle)
 
 
 def _find(weight: Weight) -> list[_Hook]:

@@ -6,7 +6,7 @@ import functools
 import operator
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -14,9 +14,9 @@ import paddle
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend import parameter_hooks
-from paddle_pp_passes.frontend.model import Model
 from paddle_pp_passes.frontend.tracing import GUARDS
 from paddle_pp_passes.ir.unit import Unit
+from paddle_pp_passes.paddle_internals.patching import Patch, around
 
 # By a tensor's id: the watch of the pipeline that it last went into.
 _watches: weakref.WeakValueDictionary[int, WeightWatch] = weakref.WeakValueDictionary()
@@ -96,9 +96,9 @@ def _form(tensor: paddle.Tensor | None) -> object:
 class WeightWatch:
     """The model's tensors, of which a pipeline may keep copies and parts that a write misses."""
 
-    def __init__(self, model: Model) -> None:
-        _count_silent_writes()
-        self._tensors = {key: weight.tensor for key, weight in model.weights.items()}
+    def __init__(self, tensors: Mapping[str, paddle.Tensor]) -> None:
+        """Its owner holds `noting_writes`."""
+        self._tensors = tensors
         self._marks = list(map(_mark, self._tensors.values()))
         _watches.update(dict.fromkeys(map(id, self._tensors.values()), self))
 
@@ -117,8 +117,10 @@ class WeightWatch:
 
     def note_write(self, written: paddle.Tensor) -> None:
         """`written` may be a weight, its `data` or a view of it."""
-        for tensor in self._tensors.values():
-            if tensor._is_initialized() and tensor._is_shared_buffer_with(written):
+        for tensor in filter(paddle.Tensor._is_initialized, self._tensors.values()):
+            # Paddle crashes if asked what a distributed tensor shares its memory with.
+            own = tensor._local_value() if tensor.is_dist() else tensor
+            if own._is_shared_buffer_with(written):
                 tensor._bump_inplace_version()
 
 
@@ -136,38 +138,23 @@ def _mark(tensor: paddle.Tensor) -> tuple[int, int] | None:
     return (tensor.inplace_version, tensor.data_ptr()) if tensor._is_initialized() else None
 
 
-@functools.cache
-def _count_silent_writes() -> None:
+def noting_writes() -> Iterator[Patch]:
     """`set_value`, which `set_state_dict` calls, `copy_` and initializers leave no trace."""
-    set_value = paddle.Tensor.set_value
-
-    @functools.wraps(set_value)
-    def fill_freed_too(self: Any, value: Any) -> None:
-        if id(self) in _watches and isinstance(value, paddle.Tensor) and not self._is_initialized():
-            value = value.numpy()  # Paddle copies a tensor only into one that has memory.
-        set_value(self, value)
-
-    initializer = paddle.nn.initializer.Initializer
-    paddle.Tensor.set_value = _noting(fill_freed_too, target=0)
-    paddle.Tensor.copy_ = _noting(paddle.Tensor.copy_, target=0)
-    initializer.__call__ = _noting(initializer.__call__, target=1)
+    yield around("paddle:Tensor.set_value", functools.partial(_note, 0))
+    yield around("paddle:Tensor.copy_", functools.partial(_note, 0))
+    yield around("paddle.nn.initializer:Initializer.__call__", functools.partial(_note, 1))
 
 
-def _noting(write: Callable[..., Any], target: int) -> Callable[..., Any]:
+def _note(target: int, write: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`target` is the position of the argument that `write` changes."""
-
-    @functools.wraps(write)
-    def noted(*args: Any, **kwargs: Any) -> Any:
-        result = write(*args, **kwargs)
-        tensor: Any = args[target] if len(args) > target else kwargs.get("param")
-        if id(tensor) in _watches:
-            tensor._bump_inplace_version()
-        elif isinstance(tensor, paddle.Tensor) and _may_be_a_view(tensor):
-            for watch in set(_watches.values()):
-                watch.note_write(tensor)
-        return result
-
-    return noted
+    result = write(*args, **kwargs)
+    tensor: Any = args[target] if len(args) > target else kwargs.get("param")
+    if id(tensor) in _watches:
+        tensor._bump_inplace_version()
+    elif isinstance(tensor, paddle.Tensor) and _may_be_a_view(tensor):
+        for watch in set(_watches.values()):
+            watch.note_write(tensor)
+    return result
 
 
 def _may_be_a_view(tensor: paddle.Tensor) -> bool:

@@ -10,7 +10,8 @@ import warnings
 
 from paddle_pp_passes.errors import SetupError
 from paddle_pp_passes.garbage import without_collection
-from paddle_pp_passes.runtime import paddle_names, paddle_trial
+from paddle_pp_passes.paddle_internals import names
+from paddle_pp_passes.runtime import paddle_trial
 
 OLDEST_PADDLE = NEWEST_PADDLE = (3, 3)
 CHECKED_RELEASE = "3.3.1"
@@ -51,12 +52,12 @@ def require_working_paddle() -> None:
 def _check_names(version: str) -> None:
     import paddle
 
-    sources = paddle_names.sources(with_cuda=paddle.is_compiled_with_cuda())
+    sources = names.sources(with_cuda=paddle.is_compiled_with_cuda())
     with without_collection():
-        missing = paddle_names.missing_names(sources)
+        missing = names.missing_names(sources)
     if missing:
-        names = ", ".join(f"{name} ({where})" for name, where in missing.items())
-        raise _unusable(version, f"lacks what this package uses: {names}")
+        listed = ", ".join(f"{name} ({where})" for name, where in missing.items())
+        raise _unusable(version, f"lacks what this package uses: {listed}")
 
 
 def _unusable(version: str, problem: str) -> SetupError:

@@ -90,7 +90,7 @@ class Runner:
             raise RunError(f"the pipeline {self._unusable}")
         if self._watch is None:
             weights.distribute(self.unit, self._stores, self.peers, self.seed)
-            self._watch = WeightWatch(self.unit.model)
+            self._watch = WeightWatch(self.unit.model.tensors())
             self.refresh_working_copies()
         if complete:
             for rank, store in self._stores.items():
@@ -114,7 +114,7 @@ class Runner:
     def take_weights(self, keys: Sequence[str]) -> None:
         """Bring every copy and part of these up to date with the model's tensors."""
         weights.take_from_model(self.unit, self.stores(complete=False), keys)
-        self._watch = WeightWatch(self.unit.model)
+        self._watch = WeightWatch(self.unit.model.tensors())
         self.refresh_working_copies()
 
     def take_optimizer_state(self) -> None:
@@ -149,7 +149,7 @@ class Runner:
             relayout.keep_updating(earlier, self._stores.values())
         self.parked = saved
         weights.show_in_model(unit, self._stores)
-        self._watch = WeightWatch(unit.model)
+        self._watch = WeightWatch(unit.model.tensors())
         self.refresh_working_copies()
 
     def _allocate_training_state(self, rank: int, store: StateStore) -> None:

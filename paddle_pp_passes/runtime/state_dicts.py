@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from paddle_pp_passes.errors import ConfigError
+from paddle_pp_passes.paddle_internals import patching
 
 _NOTE = "_pp_state_note"
 _IsTrue = Callable[[paddle.Tensor], bool]
@@ -32,7 +32,7 @@ class Note(NamedTuple):
 
 def note_trainer(optimizer: Any, trainer: object, refusal: str | None) -> None:
     if refusal:
-        _guard_optimizers()
+        patching.hold(optimizer, _guarding_optimizers)
     vars(optimizer)[_NOTE] = Note(trainer, optimizer._accumulators_holder, refusal)
 
 
@@ -45,7 +45,7 @@ def note_hollow(
     tensor: paddle.Tensor, refusal: str, is_true: _IsTrue = paddle.Tensor._is_initialized
 ) -> None:
     """A `state_dict()` that has `tensor` raises, unless it shows its weight by then."""
-    _guard_layers()
+    patching.hold(tensor, _guarding_layers)
     if id(tensor) not in _hollow:
         weakref.finalize(tensor, _hollow.pop, id(tensor), None).atexit = False
     _hollow[id(tensor)] = refusal, is_true
@@ -65,31 +65,37 @@ def listing_only() -> Iterator[None]:
         _is_listing.reset(token)
 
 
-@functools.cache
-def _guard_optimizers() -> None:
-    original = paddle.optimizer.Optimizer.state_dict
-
-    @functools.wraps(original)
-    def state_dict(self: Any) -> Any:
-        if (note := note_of(self)) and note.refusal:
-            raise ConfigError(note.refusal)
-        return original(self)
-
-    paddle.optimizer.Optimizer.state_dict = state_dict
+def _guarding_optimizers() -> list[patching.Patch]:
+    return [patching.around("paddle.optimizer:Optimizer.state_dict", _optimizers_state)]
 
 
-@functools.cache
-def _guard_layers() -> None:
+def _optimizers_state(original: Callable[[Any], Any], optimizer: Any) -> Any:
+    if (note := note_of(optimizer)) and note.refusal:
+        raise ConfigError(note.refusal)
+    return original(optimizer)
+
+
+def _guarding_layers() -> list[patching.Patch]:
     """A hook would do, but it would make the layers of ranks differ."""
-    original = paddle.nn.Layer.state_dict
+    return [patching.around("paddle.nn:Layer.state_dict", _layers_state)]
 
-    @functools.wraps(original)
-    def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
-        found = original(self, *args, **kwargs)
-        for key, tensor in () if _is_listing.get() else found.items():
-            refusal, is_true = _hollow.get(id(tensor), ("", None))
-            if is_true and not is_true(tensor):
-                raise ConfigError(f"the model object does not have {key}: {refusal}")
-        return found
 
-    paddle.nn.Layer.state_dict = state_dict
+def _layers_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    found = original(*args, **kwargs)
+    for key, tensor in () if _is_listing.get() else found.items():
+        refusal, is_true = _hollow.get(id(tensor), ("", None))
+        if is_true and not is_true(tensor):
+            raise ConfigError(f"the model object does not have {key}: {refusal}")
+    return found
+
+
+def let_refill(tensor: paddle.Tensor) -> None:
+    """Paddle copies a tensor only into one that has memory, and an array into any."""
+    freed: Any = weakref.ref(tensor)
+
+    def set_value(value: Any) -> None:
+        needs_array = isinstance(value, paddle.Tensor) and not freed()._is_initialized()
+        paddle.Tensor.set_value(freed(), value.numpy() if needs_array else value)
+        vars(freed()).pop("set_value", None)
+
+    vars(tensor)["set_value"] = set_value

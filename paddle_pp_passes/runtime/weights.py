@@ -81,6 +81,7 @@ def _show(weight: Weight, holders: Sequence[_Holder]) -> None:
     whole = [store for store, state in holders if _is_whole(state, weight)]
     if whole and not weight.tensor._is_initialized():
         weight.tensor.get_tensor()._share_data_with(whole[0].tensor(weight.key))
+        vars(weight.tensor).pop("set_value", None)
 
 
 def free_in_model(weight: Weight) -> None:
@@ -89,6 +90,7 @@ def free_in_model(weight: Weight) -> None:
         if weight.tensor._is_initialized():
             weight.tensor.get_tensor()._clear()  # Keeps its shape, which a later capture may read.
         state_dicts.note_hollow(weight.tensor, _SPREAD)
+        state_dicts.let_refill(weight.tensor)
 
 
 def _holders(unit: Unit, stores: dict[int, StateStore]) -> dict[str, list[_Holder]]:

@@ -1,49 +1,51 @@
-"""The hook into Paddle's pass registry and `dist.Strategy`. All patches to Paddle are here."""
+"""The hook into Paddle's pass registry and `dist.Strategy`."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+import pkgutil
+from collections.abc import Iterator
 
+import paddle
+
+from paddle_pp_passes.errors import SetupError
+from paddle_pp_passes.paddle_internals import patching
 from paddle_pp_passes.runtime.paddle_version import require_working_paddle
-from paddle_pp_passes.strategy.patching import applied, locate, unsupported
 from paddle_pp_passes.targets.registry import target_for
 
 __all__ = ["register", "unregister"]
 
-_undo: ExitStack | None = None
-
 
 def register() -> None:
     """Make every schedule a valid `schedule_mode`, and every pass known to Paddle's `new_pass`."""
-    global _undo
-    if _undo is not None:
-        return
     require_working_paddle()
     try:
-        from paddle_pp_passes.strategy import (
-            compilation,
-            cpu,
-            engine,
-            gradient_hooks,
-            optimizer,
-            ports,
-            registry,
-        )
-    except ImportError as error:
-        raise unsupported(f"lacks something that we use ({error})") from error
-    for target in (*compilation.NEEDED, engine.TRACING):
-        locate(target)
-    undo = ExitStack()
-    modules = registry, engine, optimizer, gradient_hooks, cpu, ports
-    undo.enter_context(applied([patch for module in modules for patch in module.PATCHES]))
-    _undo = undo
+        patching.hold(register, _patches)
+    except (ImportError, AttributeError) as error:
+        raise SetupError(
+            f"pp.register() works with PaddlePaddle 3.3.x; this is {paddle.__version__}, which "
+            f"lacks something that we use ({error}). Nothing was changed"
+        ) from error
     if (gpu := target_for("gpu")).identity():
         gpu.prepare_process(1)  # NCCL reads its settings at the first communicator.
 
 
 def unregister() -> None:
-    """Leave Paddle as it was before `register`."""
-    global _undo
-    if _undo is not None:
-        _undo.close()
-        _undo = None
+    """Take back what `register` changed in Paddle, and nothing else."""
+    patching.release(register)
+
+
+def _patches() -> Iterator[patching.Patch]:
+    from paddle_pp_passes.strategy import (
+        compilation,
+        cpu,
+        engine,
+        gradient_hooks,
+        optimizer,
+        registry,
+    )
+
+    for target in (*compilation.NEEDED, engine.TRACING):
+        pkgutil.resolve_name(target)
+    yield registry.patch()
+    for module in (engine, optimizer, gradient_hooks, cpu):
+        yield from module.PATCHES

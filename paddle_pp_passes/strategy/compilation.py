@@ -26,6 +26,7 @@ from paddle_pp_passes.ir.distributed.topology import Mesh, Ring
 from paddle_pp_passes.ir.labels import Role
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import Operation, Program, Value
+from paddle_pp_passes.paddle_internals.patching import Patch, applied, around
 from paddle_pp_passes.passes import run_passes
 from paddle_pp_passes.passes.imported.pipeline import Pipeline
 from paddle_pp_passes.schedule import canonical_name, looped_placement
@@ -33,7 +34,6 @@ from paddle_pp_passes.schedule.layout import Placement
 from paddle_pp_passes.strategy import hops, own_rules, settings
 from paddle_pp_passes.strategy.kernels import mend_kernels
 from paddle_pp_passes.strategy.meshes import Route, find_route
-from paddle_pp_passes.strategy.patching import Patch, applied, around
 from paddle_pp_passes.strategy.placement import misplaced, placements_for, visits_of
 from paddle_pp_passes.strategy.stages import label_stages
 from paddle_pp_passes.targets.registry import target_of

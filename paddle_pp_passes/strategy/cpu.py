@@ -11,12 +11,12 @@ import paddle.distributed as dist
 from paddle.distributed.auto_parallel.static.converter import Converter
 
 from paddle_pp_passes.errors import ConfigError
+from paddle_pp_passes.paddle_internals.patching import applied, around
 from paddle_pp_passes.runtime.transport.gloo_groups import join_group
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.strategy.compilation import ENGINE, on_cpu
 from paddle_pp_passes.strategy.engine import sessions_of
 from paddle_pp_passes.strategy.gathering import gather, layout_of
-from paddle_pp_passes.strategy.patching import applied, around
 from paddle_pp_passes.strategy.session import TIMEOUT
 
 

@@ -13,6 +13,8 @@ from paddle.base import unique_name
 
 from paddle_pp_passes.errors import ConfigError, Error
 from paddle_pp_passes.frontend.tracer.state.history import History
+from paddle_pp_passes.paddle_internals.patching import applied, around
+from paddle_pp_passes.runtime.transport.gloo_groups import global_store
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.strategy import tracing
 from paddle_pp_passes.strategy.agreement import failing_together, on_any_rank
@@ -20,7 +22,6 @@ from paddle_pp_passes.strategy.compilation import ENGINE, compile_mode, on_cpu
 from paddle_pp_passes.strategy.core_plan import to_core_plan
 from paddle_pp_passes.strategy.gradient_hooks import refuse_late_registration
 from paddle_pp_passes.strategy.optimizer import Update
-from paddle_pp_passes.strategy.patching import applied, around
 from paddle_pp_passes.strategy.session import TIMEOUT, Session
 from paddle_pp_passes.strategy.weights import Weights, initialize_lazy
 
@@ -261,4 +262,6 @@ PATCHES = (
     around(f"{_DIST_MODEL}.__call__", _call),
     around(f"{_DIST_MODEL}.predict", _predict),
     around("paddle.distributed:ProcessMesh.get_rank_by_dim_and_process_id", _rank_along),
+    # The store stays on the job's interface, whoever makes it.
+    around("paddle.base.core:create_or_get_global_tcp_store", lambda _: global_store()),
 )

@@ -9,7 +9,7 @@ from paddle.base.framework import EagerParamBase
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend import parameter_hooks
-from paddle_pp_passes.strategy.patching import around
+from paddle_pp_passes.paddle_internals.patching import around
 
 _WAY_ROUND = (
     "dist.to_static never runs a parameter's hooks. Use pp.Pipeline, which does; or use "

@@ -18,9 +18,9 @@ import paddle.distributed as dist
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend.optimizer_watch import SETTINGS, described
 from paddle_pp_passes.ir.values import TensorType, Value, type_of
+from paddle_pp_passes.paddle_internals.patching import around
 from paddle_pp_passes.runtime import state_dicts
 from paddle_pp_passes.strategy.gradient_hooks import refuse_earlier_hooks, refuse_hooks
-from paddle_pp_passes.strategy.patching import around
 
 # Attributes of the optimizer: its groups, and for the `_identity` of each parameter its first name.
 _GROUPS, _NAMES = "_pp_groups", "_pp_names"

@@ -19,7 +19,7 @@ from paddle_pp_passes.frontend.tracer.failures import explain
 from paddle_pp_passes.ir import builder, ops, own_gradient
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.values import Operation, Program, Value, value_id
-from paddle_pp_passes.strategy.patching import Patch, around
+from paddle_pp_passes.paddle_internals.patching import Patch, around
 
 GRADIENT_OF_AN_OP = "paddle.base.core:call_vjp"
 _NUMBER = "pp_rule"  # On a rule and on its marker. It survives Paddle's copy of the program.

@@ -16,9 +16,9 @@ from paddle_pp_passes.frontend import imported
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import Program
+from paddle_pp_passes.paddle_internals.patching import Patch
 from paddle_pp_passes.passes import new_pass, registered_passes, run_passes
 from paddle_pp_passes.strategy.core_plan import to_core_plan
-from paddle_pp_passes.strategy.patching import Patch
 from paddle_pp_passes.targets.registry import target_of
 
 _UNITS = "pp_units"
@@ -95,10 +95,6 @@ class _OurPasses(Mapping[str, type[_PaddlePass]]):
         return len(registered_passes())
 
 
-def _with_our_passes(paddles_own: dict[str, Any]) -> Mapping[str, Any]:
-    return ChainMap(paddles_own, _OurPasses())  # type: ignore[arg-type]
-
-
-PATCHES = (
-    Patch("paddle.distributed.passes.pass_base:PassBase._REGISTERED_PASSES", _with_our_passes),
-)
+def patch() -> Patch:
+    both = ChainMap(PassBase._REGISTERED_PASSES, _OurPasses())  # type: ignore[arg-type]
+    return PassBase, "_REGISTERED_PASSES", both

@@ -18,7 +18,6 @@ from paddle_pp_passes.frontend import nll_loss
 from paddle_pp_passes.frontend.tracer import gpu_kernels
 from paddle_pp_passes.frontend.tracer.function import Traced, Tracer
 from paddle_pp_passes.frontend.tracer.parameters import as_parameters
-from paddle_pp_passes.frontend.tracer.patching import Patch
 from paddle_pp_passes.frontend.tracer.state.guards import Guards
 from paddle_pp_passes.frontend.tracer.state.heap import Place
 from paddle_pp_passes.frontend.tracer.state.history import History
@@ -26,6 +25,7 @@ from paddle_pp_passes.frontend.tracer.state.variables import Variable
 from paddle_pp_passes.frontend.tracing import evaluation_mode, layer_log
 from paddle_pp_passes.ir import builder, ops, own_gradient
 from paddle_pp_passes.ir.values import Program, Value
+from paddle_pp_passes.paddle_internals.patching import Patch
 from paddle_pp_passes.strategy import regions, settings
 from paddle_pp_passes.strategy.arguments import moving_arguments
 from paddle_pp_passes.strategy.changes import ForwardWatch

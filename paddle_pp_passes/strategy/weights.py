@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import paddle
 
-from paddle_pp_passes.frontend.model import Model
-from paddle_pp_passes.runtime.changes import WeightWatch
+from paddle_pp_passes.paddle_internals import patching
+from paddle_pp_passes.runtime.changes import WeightWatch, noting_writes
 from paddle_pp_passes.runtime.transport.peers import Peers
 
 
@@ -20,6 +19,7 @@ class Weights:
     def __init__(self) -> None:
         self._placed: dict[int, tuple[paddle.Tensor, Any, Any]] = {}
         """By its id: each tensor, with the `ProgramHelper` and the program that it went into."""
+        patching.hold(self, noting_writes)
         self._watch_anew()
 
     @contextmanager
@@ -48,21 +48,7 @@ class Weights:
         self._watch_anew()
 
     def _watch_anew(self) -> None:
-        self._watch = _Watch({str(key): each[0] for key, each in self._placed.items()})
-
-
-class _Watch(WeightWatch):
-    def __init__(self, tensors: dict[str, paddle.Tensor]) -> None:
-        weights = {key: SimpleNamespace(tensor=tensor) for key, tensor in tensors.items()}
-        super().__init__(cast(Model, SimpleNamespace(weights=weights)))
-
-    def note_write(self, written: paddle.Tensor) -> None:
-        """Paddle crashes if asked what a distributed tensor shares its memory with."""
-        for tensor in self._tensors.values():
-            if tensor._is_initialized():
-                own = tensor._local_value() if tensor.is_dist() else tensor
-                if own._is_shared_buffer_with(written):
-                    tensor._bump_inplace_version()
+        self._watch = WeightWatch({str(key): each[0] for key, each in self._placed.items()})
 
 
 def initialize_lazy(parameters: Sequence[Any]) -> None:

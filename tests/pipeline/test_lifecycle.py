@@ -76,8 +76,8 @@ def test_ranks_with_different_configs_are_refused_on_both():
 def test_gloo_has_no_time_out_of_its_own():
     import ctypes
 
+    from paddle_pp_passes.paddle_internals import gloo_timeout
     from paddle_pp_passes.runtime.transport import gloo
-    from paddle_pp_passes.targets.cpu import gloo_timeout
 
     SMALL_MLP.pipeline(pp_degree=2)
     library = gloo_timeout._library()

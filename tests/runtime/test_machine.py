@@ -10,9 +10,10 @@ import pytest
 
 import paddle_pp_passes as pp
 from paddle_pp_passes.errors import SetupError
-from paddle_pp_passes.runtime import paddle_names, paddle_trial
+from paddle_pp_passes.paddle_internals import gloo_timeout, names, prompt_frees
+from paddle_pp_passes.runtime import paddle_trial
 from paddle_pp_passes.runtime.paddle_version import check_version
-from paddle_pp_passes.targets.cpu import gloo_timeout, prompt_frees, tuning
+from paddle_pp_passes.targets.cpu import tuning
 from tests.support.commands import ROOT
 
 AVX2 = "avx2 fma bmi2"
@@ -79,7 +80,7 @@ def test_a_newer_paddle_draws_a_warning():
 
 def test_the_checked_release_has_every_name_that_the_package_uses():
     """If this fails for a name that is not Paddle's, other releases would be refused for it."""
-    missing = paddle_names.missing_names(paddle_names.sources(with_cuda=True))
+    missing = names.missing_names(names.sources(with_cuda=True))
     only_with_cuda = {"paddle.base.core.CommContextManager.create_nccl_comm_context"}
     assert missing.keys() == (set() if paddle.is_compiled_with_cuda() else only_with_cuda)
 

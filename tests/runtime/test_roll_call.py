@@ -11,12 +11,12 @@ import pytest
 from paddle_pp_passes.errors import PeerError, RunError
 from paddle_pp_passes.ir.distributed.collectives import Reduce
 from paddle_pp_passes.ir.distributed.topology import Ring
+from paddle_pp_passes.paddle_internals import gloo_timeout
 from paddle_pp_passes.runtime.launch.rank_process import launched_rank
 from paddle_pp_passes.runtime.transport import gloo_groups, messages, roll_call
 from paddle_pp_passes.runtime.transport.blame import Whereabouts, find_cause
 from paddle_pp_passes.runtime.transport.gloo import GlooTransport
 from paddle_pp_passes.runtime.transport.roll_call import RollCall, Waiting
-from paddle_pp_passes.targets.cpu import gloo_timeout
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import paddle.nn.functional as F
 from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.options import PipelineOptions
+from paddle_pp_passes.paddle_internals.prompt_frees import prompt_frees
 from paddle_pp_passes.targets.cpu import python_ops
-from paddle_pp_passes.targets.cpu.prompt_frees import prompt_frees
 from tests.support.problems import MLP, vectors
 from tests.support.reference import Problem, clipped_adamw
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 
-from paddle_pp_passes.frontend.tracer.patching import Patch
 from paddle_pp_passes.ir import builder, ops
+from paddle_pp_passes.paddle_internals.patching import Patch
 
 _EXTRACT_STACK = traceback.extract_stack
 

@@ -17,7 +17,6 @@ from paddle_pp_passes.frontend.tracer.calls import Calls
 from paddle_pp_passes.frontend.tracer.failures import explain
 from paddle_pp_passes.frontend.tracer.flow.conversion import StartAgain
 from paddle_pp_passes.frontend.tracer.patches import StandIn, patched_tracer
-from paddle_pp_passes.frontend.tracer.patching import Patch
 from paddle_pp_passes.frontend.tracer.state import heap, steadiness
 from paddle_pp_passes.frontend.tracer.state.guards import Guards
 from paddle_pp_passes.frontend.tracer.state.history import History
@@ -26,6 +25,7 @@ from paddle_pp_passes.frontend.tracer.state.watch import Watch
 from paddle_pp_passes.garbage import without_collection
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.values import Program, Value
+from paddle_pp_passes.paddle_internals.patching import Patch
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from paddle.nn.functional import sdpa
 from paddle.pir.core import _convert_into_value
 
 from paddle_pp_passes.frontend.tracer.numbers import shape_of
-from paddle_pp_passes.frontend.tracer.patching import Patch
 from paddle_pp_passes.ir import kernel_ops
 from paddle_pp_passes.ir.values import FREE, TensorType, Value, dtype_name, type_of
+from paddle_pp_passes.paddle_internals.patching import Patch
 
 _ATTENTION_ATTRIBUTES = ("dropout", "causal", "return_softmax", "is_test", "rng_name")
 _ATTENTION_FLAGS = {"FLAGS_cudnn_deterministic": False, "FLAGS_flash_attn_version": 2}

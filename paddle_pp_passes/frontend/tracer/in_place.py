@@ -23,10 +23,10 @@ from paddle.utils import inplace_utils
 
 from paddle_pp_passes.frontend.tracer import journal
 from paddle_pp_passes.frontend.tracer.numbers import shape_of
-from paddle_pp_passes.frontend.tracer.patching import Patch
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.traits import definitions
 from paddle_pp_passes.ir.values import Value, dtype_name, is_tensor
+from paddle_pp_passes.paddle_internals.patching import Patch
 
 Function = Callable[..., Any]
 _INITIALIZE = paddle.nn.initializer.Initializer.__call__

@@ -14,10 +14,10 @@ from paddle.tensor import creation
 from paddle_pp_passes.frontend.tracer import calls, journal, numbers
 from paddle_pp_passes.frontend.tracer.callers import user_frame
 from paddle_pp_passes.frontend.tracer.failures import Refusal
-from paddle_pp_passes.frontend.tracer.patching import Patch, Wrapper
 from paddle_pp_passes.frontend.tracer.state.heap import has_type
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.values import FREE, Value, is_float
+from paddle_pp_passes.paddle_internals.patching import Patch, Wrapper
 
 _VALUE = paddle.pir.Value
 _STOP_GRADIENT, _GRAD, _TO_TENSOR = _VALUE.stop_gradient, paddle.grad, creation._to_tensor_static

@@ -13,9 +13,9 @@ import paddle
 
 from paddle_pp_passes.frontend.tracer import calls, numbers, scalars
 from paddle_pp_passes.frontend.tracer.callers import is_users, user_frame
-from paddle_pp_passes.frontend.tracer.patching import Around, Patch
 from paddle_pp_passes.frontend.tracer.state.heap import has_type
 from paddle_pp_passes.ir.values import FREE, Value
+from paddle_pp_passes.paddle_internals.patching import Around, Patch
 
 _VALUE = paddle.pir.Value
 _SHAPE, _SIZE, _GET_ITEM = _VALUE.shape, _VALUE.size, _VALUE.__getitem__

@@ -12,7 +12,7 @@ from typing import Any
 import paddle
 
 from paddle_pp_passes.frontend.tracer.numbers import shape_of
-from paddle_pp_passes.frontend.tracer.patching import Patch
+from paddle_pp_passes.paddle_internals.patching import Patch
 
 
 def patches() -> Iterator[Patch]:

@@ -9,9 +9,9 @@ from paddle.base.dygraph.base import NON_PERSISTABLE_VAR_NAME_SUFFIX
 from paddle.jit.dy2static.parameter_recorder import ParametersRecorder, _global_parameter_recorder
 
 from paddle_pp_passes.frontend.tracer import call_stacks, journal
-from paddle_pp_passes.frontend.tracer.patching import Patch
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.values import Program, Value, type_of
+from paddle_pp_passes.paddle_internals.patching import Patch
 
 
 def as_states() -> Patch:

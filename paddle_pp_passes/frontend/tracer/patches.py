@@ -33,9 +33,9 @@ from paddle_pp_passes.frontend.tracer import (
     sizes,
 )
 from paddle_pp_passes.frontend.tracer.flow import explicit
-from paddle_pp_passes.frontend.tracer.patching import Patch, applied
 from paddle_pp_passes.frontend.tracer.state import draws
 from paddle_pp_passes.ir import ops
+from paddle_pp_passes.paddle_internals.patching import Patch, applied
 
 StandIn = Callable[[Any], Any]
 """Gives the replacement of a function that the model has kept by another name."""

@@ -10,9 +10,9 @@ from typing import Any
 import paddle
 
 from paddle_pp_passes.frontend.tracer import numbers
-from paddle_pp_passes.frontend.tracer.patching import Around, Patch
 from paddle_pp_passes.frontend.tracer.state.heap import has_type
 from paddle_pp_passes.ir.values import Value
+from paddle_pp_passes.paddle_internals.patching import Around, Patch
 
 
 def patches() -> Iterator[Patch]:

@@ -13,11 +13,11 @@ from typing import Any
 
 import paddle
 
-from paddle_pp_passes.frontend.tracer.patching import Patch
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.traits import traits_of
 from paddle_pp_passes.ir.traits.entry import Family
 from paddle_pp_passes.ir.values import FREE, Value, is_tensor
+from paddle_pp_passes.paddle_internals.patching import Patch
 
 _LAST_AXIS_ONLY = frozenset({"matmul", "linear_v2"})
 _DEEPEST = 8

@@ -12,10 +12,10 @@ from typing import Any
 from paddle.base import core, libpaddle
 
 from paddle_pp_passes.errors import PeerError
+from paddle_pp_passes.paddle_internals.gloo_timeout import lift_timeout
 from paddle_pp_passes.runtime.launch.rank_process import launched_rank, launched_world_size
 from paddle_pp_passes.runtime.transport import network
 from paddle_pp_passes.runtime.transport.patient_group import patient
-from paddle_pp_passes.targets.cpu.gloo_timeout import lift_timeout
 
 # What Paddle's store allows its clients.
 _PADDLE_TIMEOUT = 900.0

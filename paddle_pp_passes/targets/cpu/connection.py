@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from paddle_pp_passes.ir.distributed.topology import Ring
 from paddle_pp_passes.ir.unit import Unit
+from paddle_pp_passes.paddle_internals.prompt_frees import prompt_frees
 from paddle_pp_passes.passes import run_passes
 from paddle_pp_passes.schedule.actions import RECEIVES
 from paddle_pp_passes.targets.base import Connection, JobDone
 from paddle_pp_passes.targets.cpu import python_ops
 from paddle_pp_passes.targets.cpu.communication import CommunicationOps
-from paddle_pp_passes.targets.cpu.prompt_frees import prompt_frees
 
 if TYPE_CHECKING:
     from paddle_pp_passes.runtime.transport.base import Transport

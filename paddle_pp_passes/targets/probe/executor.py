@@ -15,9 +15,9 @@ from paddle.base import core
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.split import SubProgram
 from paddle_pp_passes.ir.values import Value
+from paddle_pp_passes.paddle_internals.prompt_frees import prompt_frees
 from paddle_pp_passes.runtime.executor import in_program_order
 from paddle_pp_passes.runtime.program_executor import ProgramExecutor
-from paddle_pp_passes.targets.cpu.prompt_frees import prompt_frees
 from paddle_pp_passes.targets.probe.timing import rounded, seconds_in_turn
 
 _Layer = Callable[[Value, Value], Value]

@@ -12,7 +12,7 @@ import pytest
 
 import paddle_pp_passes as pp
 from paddle_pp_passes.frontend.tracer.patches import patched_tracer
-from paddle_pp_passes.frontend.tracer.patching import Wrapper
+from paddle_pp_passes.paddle_internals.patching import Wrapper
 from tests.support.traced import run_traced
 
 DTYPES = ["bool", "uint8", "int32", "int64", "float32", "float64"]

@@ -12,7 +12,7 @@ from paddle.utils import flatten, map_structure
 from paddle_pp_passes.frontend.tracer import numbers
 from paddle_pp_passes.frontend.tracer.flow.expressions import choose
 from paddle_pp_passes.frontend.tracer.flow.statements import Frame
-from paddle_pp_passes.frontend.tracer.patching import Patch
+from paddle_pp_passes.paddle_internals.patching import Patch
 
 
 def patches() -> Iterator[Patch]:

@@ -13,7 +13,7 @@ import paddle
 
 from paddle_pp_passes.frontend.tracer.callers import current_line
 from paddle_pp_passes.frontend.tracer.failures import Refusal
-from paddle_pp_passes.frontend.tracer.patching import Patch, Wrapper
+from paddle_pp_passes.paddle_internals.patching import Patch, Wrapper
 
 ADVICE = (
     "it draws a random number in Python, which a compiled step would never draw again; "

@@ -20,9 +20,9 @@ from paddle.nn.layer.layers import HookRemoveHelper
 from paddle.pir.core import _convert_into_value
 
 from paddle_pp_passes.frontend.tracer.callers import is_standard, is_users, user_frame
-from paddle_pp_passes.frontend.tracer.patching import Around, Patch
 from paddle_pp_passes.frontend.tracer.state import heap
 from paddle_pp_passes.frontend.tracer.state.heap import Place, has_type
+from paddle_pp_passes.paddle_internals.patching import Around, Patch
 
 _LAYER = paddle.nn.Layer
 _RAW = object.__getattribute__

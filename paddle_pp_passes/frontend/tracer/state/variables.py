@@ -17,12 +17,12 @@ import paddle
 import paddle.nn.functional as F
 
 from paddle_pp_passes.frontend.tracer import calls, numbers
-from paddle_pp_passes.frontend.tracer.patching import Around, Patch
 from paddle_pp_passes.frontend.tracer.state.guards import Guards, Source, is_number
 from paddle_pp_passes.frontend.tracer.state.heap import Place, has_type
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.values import TensorType
+from paddle_pp_passes.paddle_internals.patching import Around, Patch
 
 # These take a tensor where they take a number.
 _TAKE_TENSORS = ("clip", "full", "full_like", "lerp", "masked_fill", "pow", "to_tensor", "where")

@@ -26,10 +26,10 @@ from paddle.pir.core import _convert_into_value
 
 from paddle_pp_passes.frontend.tracer.callers import is_users, is_users_own
 from paddle_pp_passes.frontend.tracer.failures import Refusal
-from paddle_pp_passes.frontend.tracer.patching import applied
 from paddle_pp_passes.frontend.tracer.state import caches, heap, hooks
 from paddle_pp_passes.frontend.tracer.state.bytecode import names_in
 from paddle_pp_passes.frontend.tracer.state.heap import MISSING, Place, Snapshot, has_type
+from paddle_pp_passes.paddle_internals.patching import applied
 
 _LAYER = paddle.nn.Layer
 _RAW = object.__getattribute__

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import paddle
 
-from paddle_pp_passes.targets.cpu.binary_patches import require_checked_release
+from paddle_pp_passes.paddle_internals.binary_patches import require_checked_release
 
 _STRING = "ERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
 _MANAGER = "_ZZN3phi11distributed18CommContextManager11GetInstanceEvE8instance"

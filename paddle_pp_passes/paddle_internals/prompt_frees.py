@@ -17,7 +17,7 @@ from contextlib import contextmanager
 
 from paddle.base import libpaddle
 
-from paddle_pp_passes.targets.cpu.binary_patches import require_checked_release
+from paddle_pp_passes.paddle_internals.binary_patches import require_checked_release
 
 _BACKGROUND = "N6paddle9framework36InterpreterCoreEventGarbageCollector"
 _PROMPT = "N6paddle9framework35InterpreterCoreFastGarbageCollector"

@@ -1,0 +1,1 @@
+"""What the package takes from Paddle that Paddle does not publish, and its patches to Paddle."""
