@@ -42,7 +42,7 @@ def compile_job(
     from paddle_pp_passes.report import listing
     from paddle_pp_passes.training.job import build_job
 
-    job = build_job(settings)
+    job = build_job(settings, weights=False)
     compiler = Compiler(job.model, job.optimizer, job.input_spec, job.options)
     own = compiler.mesh.pipeline.index(rank)
     lowering = target_for(job.options.device).lowering_passes([own])

@@ -99,7 +99,7 @@ class _Search:
         self._refusals: list[str] = []
         self._parts = 1 + 2 * len(self._degrees) + self._top
         self._begin("reading the model")
-        job = build_job(Layout(pp_degree=devices).applied_to(config, None))
+        job = build_job(Layout(pp_degree=devices).applied_to(config, None), weights=False)
         model = Compiler(job.model, job.optimizer, job.input_spec, job.options).model
         self._hardware = hardware_for(job.options, model)
         self._room = Room.of(limit, self._hardware)
@@ -253,7 +253,7 @@ class _Search:
         return Candidate(layout, config, step, mfu, memory, recomputed)
 
     def _compiler(self, config: JobConfig) -> Compiler:
-        job = build_job(config)
+        job = build_job(config, weights=False)
         compiler = Compiler(job.model, job.optimizer, job.input_spec, job.options)
         compiler.hardware = self._hardware
         return compiler

@@ -9,8 +9,9 @@ from typing import Any
 import paddle
 
 from paddle_pp_passes.errors import ConfigError
-from paddle_pp_passes.models import registry
-from paddle_pp_passes.models.pretrained import Pretrained
+from paddle_pp_passes.models import lora, registry
+from paddle_pp_passes.models.pretrained import Pretrained, families
+from paddle_pp_passes.models.pretrained.family import Family
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.training.data.datasets import first_sample
 from paddle_pp_passes.training.factories import call_factory
@@ -33,13 +34,15 @@ class TrainingSetup:
         return self.options.model_dump(exclude_unset=True)
 
 
-def build_job(config: JobConfig) -> TrainingSetup:
+def build_job(config: JobConfig, *, weights: bool = True) -> TrainingSetup:
     """The model is lazy, and every size in `input_spec` is that of one micro-batch.
 
+    Without `weights`, a pretrained model needs only its config.json, and would start out random.
     Data is read in one case only: for the shapes of a dataset factory without `Model.input_spec`.
     """
     input_spec = _input_spec(config)
-    model = _lazy_model(config)
+    model = _lazy_model(config, weights=weights)
+    adapt(config, model)
     schedule = build_schedule(config)
     optimizer = build_optimizer(config, model, schedule)
     return TrainingSetup(
@@ -47,17 +50,43 @@ def build_job(config: JobConfig) -> TrainingSetup:
     )
 
 
-def _lazy_model(config: JobConfig) -> paddle.nn.Layer:
-    """Or a whole one, if its factory needs the weights, as a library's `from_pretrained` does."""
+def _lazy_model(config: JobConfig, *, weights: bool) -> paddle.nn.Layer:
     paddle.seed(config.Global.seed)  # a factory may draw buffers, which are never lazy
+    if config.Model.factory:
+        return _lazy_factory_model(config)
+    with paddle.LazyGuard():
+        if config.Model.pretrained:
+            return _pretrained_model(config, config.Model.pretrained, weights=weights)
+        return built_in_model(config, None)
+
+
+def _lazy_factory_model(config: JobConfig) -> paddle.nn.Layer:
+    """Or a whole one, if its factory needs the weights, as a library's `from_pretrained` does."""
     try:
         with paddle.LazyGuard():
-            return _model(config)
+            return _factory_model(config)
     except ConfigError as error:
-        if not config.Model.factory or "not initialized" not in str(error):
+        if "not initialized" not in str(error):
             raise
     paddle.seed(config.Global.seed)
-    return _model(config)
+    return _factory_model(config)
+
+
+def adapt(config: JobConfig, model: paddle.nn.Layer) -> None:
+    """Apply `Model.lora`, if it is set."""
+    if (section := config.Model.lora) is None:
+        return
+    settings = section.model_dump(include={"rank", "dropout", "lr_ratio", "target_modules"})
+    if not config.Model.factory:
+        settings["known_as"] = family_of(config, model).layer_name
+    lora.add_adapters(model, scale=section.scale, **settings)
+
+
+def family_of(config: JobConfig, model: paddle.nn.Layer) -> Family:
+    """What a job's built-in or pretrained `model` is to `transformers`."""
+    if config.Model.pretrained:
+        return Pretrained(config.Model.pretrained).family
+    return families.parse(families.DESCRIBE[config.Model.name](model.config), config.Model.name)
 
 
 def _bound(
@@ -87,14 +116,6 @@ def _input_spec(config: JobConfig) -> list[paddle.static.InputSpec]:
         paddle.static.InputSpec([config.Global.micro_batch_size, *shape], dtype, names.get(place))
         for place, (shape, dtype) in enumerate(samples)
     ]
-
-
-def _model(config: JobConfig) -> paddle.nn.Layer:
-    if config.Model.factory:
-        return _factory_model(config)
-    if config.Model.pretrained:
-        return _pretrained_model(config, config.Model.pretrained)
-    return built_in_model(config, None)
 
 
 def _factory_model(config: JobConfig) -> paddle.nn.Layer:
@@ -131,11 +152,13 @@ def built_in_model(config: JobConfig, source: Pretrained | None) -> paddle.nn.La
     return registry.model_class(name)(config_class(**settings))
 
 
-def _pretrained_model(config: JobConfig, name: str) -> paddle.nn.Layer:
+def _pretrained_model(config: JobConfig, name: str, *, weights: bool) -> paddle.nn.Layer:
     source = Pretrained(name)
     if config.sequence_length > source.family.positions:
         raise ConfigError(
             f"Data.Train.dataset.max_seq_len {config.sequence_length} is more than the "
             f"{source.family.positions} positions of {name}; lower it"
         )
-    return source.load_lazily(lambda: built_in_model(config, source))
+    if weights and not config.Model.from_scratch:
+        return source.load_lazily(lambda: built_in_model(config, source))
+    return source.draw_lazily(lambda: built_in_model(config, source))

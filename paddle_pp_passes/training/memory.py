@@ -30,7 +30,7 @@ class Measurement(NamedTuple):
 
 @without_collection()
 def predict_job(config: JobConfig) -> Prediction:
-    job = build_job(config)
+    job = build_job(config, weights=False)
     return predict(Compiler(job.model, job.optimizer, job.input_spec, job.options))
 
 
@@ -62,7 +62,7 @@ def measure_job(config: JobConfig) -> dict[int, Measurement]:
 
 def measure_rank(settings: dict[str, Any], report: Report) -> None:
     config = JobConfig.model_validate(settings)
-    job, target = build_job(config), target_for(config.Global.device)
+    job, target = build_job(config, weights=False), target_for(config.Global.device)
     pipe = Pipeline(job.model, job.optimizer, job.input_spec, **job.keywords)
     batch = [
         np.zeros((config.local_batch_size, *spec.shape[1:]), dtype_name(spec.dtype))

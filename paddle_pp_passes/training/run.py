@@ -105,7 +105,7 @@ def prepare_inputs(config: JobConfig, show: Report) -> None:
     """Download and tokenize once, here, where it can be seen and no peer is waiting."""
     require_writers(config.Engine.log_to)
     if config.Model.pretrained:
-        Pretrained(config.Model.pretrained).fetch()
+        Pretrained(config.Model.pretrained).fetch(weights=not config.Model.from_scratch)
     prepare_data(config, lambda text: show({"kind": "preparing", "text": text}))
 
 

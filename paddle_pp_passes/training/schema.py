@@ -102,10 +102,33 @@ SIZE_KEYS = (
 DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 
 
+class LoRASection(Section):
+    rank: Size = 8
+    alpha: Positive = 16.0
+    dropout: Fraction = 0.0
+    target_modules: (
+        Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_list)] | None
+    ) = None
+    rslora: bool = False
+    lr_ratio: Positive = 1.0
+
+    @property
+    def scale(self) -> float:
+        """The factor of an adapter's result."""
+        return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
+
+
+def _switch(value: Any) -> Any:
+    """Let `true` stand for a section's defaults, and `false` for no section."""
+    return {"true": {}, "false": None}.get(str(value).lower(), value)
+
+
 @options_under("Model")
 class ModelSection(OptionSection):
     name: Annotated[str, any_case(*registry.NAMES), AfterValidator(_built_in_model)] = "GPT"
     pretrained: str | None = None
+    from_scratch: bool = False
+    lora: Annotated[LoRASection | None, BeforeValidator(_switch)] = None
     factory: FactoryName | None = None
     args: Arguments = Field(default_factory=dict)
     input_spec: tuple[SampleSpec, ...] | None = None
@@ -133,10 +156,17 @@ class ModelSection(OptionSection):
         """Whether `hidden_size` and its like describe the model."""
         return not (self.factory or self.pretrained)
 
+    @property
+    def base(self) -> str | None:
+        """The pretrained model that stays as it is under LoRA."""
+        return self.pretrained if self.lora and not self.from_scratch else None
+
     @model_validator(mode="after")
     def _check(self) -> ModelSection:
         if self.factory and self.pretrained:
             raise ValueError("set either factory or pretrained, not both")
+        if self.from_scratch and self.factory:
+            raise ValueError("from_scratch is for pretrained; a factory makes its own weights")
         if not self.factory and (self.args or self.input_spec):
             raise ValueError("args and input_spec are for a factory, and none is set")
         if self.is_sized_by_keys and self.hidden_size % self.num_attention_heads:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import abc
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import pydantic
+
+if TYPE_CHECKING:
+    import paddle
 
 Size = Annotated[int, pydantic.Field(gt=0, strict=True)]
 Positive = Annotated[float, pydantic.Field(gt=0, strict=True, allow_inf_nan=False)]
@@ -41,8 +44,11 @@ class Family(pydantic.BaseModel, abc.ABC):
     """The registry's name of the model that computes the same."""
     prefix: ClassVar[str]
     """Of the tensors' names. A model that was saved without its head lacks it."""
+    derived: ClassVar[tuple[str, ...]]
+    """The ends of the names of buffers that older files hold, and that follow from the config."""
 
     vocab_size: Size
+    initializer_range: Positive = 0.02
     quantization_config: None = None
 
     @property
@@ -57,3 +63,10 @@ class Family(pydantic.BaseModel, abc.ABC):
     @abc.abstractmethod
     def stored_as(self, key: str) -> StoredAs:
         """For a key of the built-in model's state."""
+
+    def layer_name(self, name: str) -> str:
+        """Hugging Face's name for a sublayer of the built-in model."""
+        return self.stored_as(f"{name}.weight").name.removesuffix(".weight")
+
+    def initialize(self, model: paddle.nn.Layer) -> None:
+        """Where `transformers` starts a new model otherwise than the lazy `model` would."""

@@ -20,6 +20,7 @@ _KEYS = {
     "hidden_dropout_prob": "resid_pdrop",
     "attention_probs_dropout_prob": "attn_pdrop",
     "layer_norm_epsilon": "layer_norm_epsilon",
+    "initializer_range": "initializer_range",
 }
 _RENAMES = {
     "word_embeddings": "wte",
@@ -38,6 +39,7 @@ class GPT2(Family):
     title: ClassVar[str] = "GPT-2"
     built_in: ClassVar[str] = "GPT"
     prefix: ClassVar[str] = "transformer."
+    derived: ClassVar[tuple[str, ...]] = (".attn.bias", ".attn.masked_bias")
 
     vocab_size: Size = 50257
     n_embd: Size = 768
@@ -71,7 +73,8 @@ class GPT2(Family):
         if layer in _PACKED:
             name = f"{block}attn.c_attn.{kind}"
             return StoredAs(name, part=_PACKED.index(layer), parts=len(_PACKED))
-        return StoredAs(f"{block}{_RENAMES[layer]}.{kind}")
+        tied_name = "lm_head.weight" if layer == "word_embeddings" else None
+        return StoredAs(f"{block}{_RENAMES[layer]}.{kind}", tied_name=tied_name)
 
 
 def describe(config: GPTConfig) -> dict[str, Any]:

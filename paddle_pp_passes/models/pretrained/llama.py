@@ -10,6 +10,8 @@ from paddle_pp_passes.models import rotary
 from paddle_pp_passes.models.pretrained.family import Family, Positive, Probability, Size, StoredAs
 
 if TYPE_CHECKING:
+    import paddle
+
     from paddle_pp_passes.models.llama import LlamaConfig
 
 # For each field of LlamaConfig that all four families have, its key in config.json.
@@ -25,6 +27,7 @@ _KEYS = {
     "rms_norm_eps": "rms_norm_eps",
     "tie_word_embeddings": "tie_word_embeddings",
     "attention_probs_dropout_prob": "attention_dropout",
+    "initializer_range": "initializer_range",
 }
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -77,6 +80,7 @@ class _Rope(pydantic.BaseModel):
 class _LlamaLike(Family):
     built_in: ClassVar[str] = "Llama"
     prefix: ClassVar[str] = "model."
+    derived: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
 
     vocab_size: Size = 32000
     hidden_size: Size = 4096
@@ -136,6 +140,19 @@ class _LlamaLike(Family):
         if key == _EMBEDDING and self.tie_word_embeddings:
             return StoredAs(self.prefix + key, tied_name=_HEAD)
         return StoredAs(self.prefix + key, transposed=key.endswith("_proj.weight"))
+
+    def initialize(self, model: paddle.nn.Layer) -> None:
+        table, pad = model.embed_tokens.weight, self.settings()["pad_token_id"]
+        draw = table._init_func
+
+        def draw_all_but_padding(parameter: paddle.Tensor, block: object = None) -> None:
+            draw(parameter, block)
+            rows = parameter.numpy()
+            rows[pad : pad + 1] = 0
+            parameter.set_value(rows)
+
+        if pad is not None:
+            table.set_init_func(draw_all_but_padding)
 
 
 class Llama(_LlamaLike):

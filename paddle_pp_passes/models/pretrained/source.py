@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from paddle_pp_passes.errors import CheckpointError
 from paddle_pp_passes.models.pretrained import families, weights
 from paddle_pp_passes.models.pretrained.family import Family
 from paddle_pp_passes.models.pretrained.files import CONFIG, TEXT_FILES, ModelFiles, read_json
@@ -14,6 +15,8 @@ from paddle_pp_passes.models.pretrained.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import paddle
+
+_MOST_LAYERS = 10_000  # Far beyond any real model. More would take hours to build.
 
 
 class Pretrained:
@@ -38,10 +41,11 @@ class Pretrained:
     def file(self, name: str) -> Path | None:
         return self._files.find(name)
 
-    def fetch(self) -> None:
+    def fetch(self, *, weights: bool = True) -> None:
         """Download all that a job may need, unless its config.json is refused."""
         self.family.settings()
-        self._files.weights()
+        if weights:
+            self._files.weights()
         for name in TEXT_FILES:
             self._files.find(name)
 
@@ -51,3 +55,14 @@ class Pretrained:
     def load_lazily(self, make_model: Callable[[], paddle.nn.Layer]) -> paddle.nn.Layer:
         """The lazy model that `make_model` gives, with each parameter set to read its tensor."""
         return weights.load_lazily(make_model, self.family, self._files)
+
+    def draw_lazily(self, make_model: Callable[[], paddle.nn.Layer]) -> paddle.nn.Layer:
+        """The same with random weights, drawn as `transformers` draws them. Needs no more files."""
+        if (layers := self.family.settings()["num_layers"]) > _MOST_LAYERS:
+            raise CheckpointError(
+                f"the config.json of {self._files.name} has {layers} layers; "
+                f"the most is {_MOST_LAYERS}"
+            )
+        model = make_model()
+        self.family.initialize(model)
+        return model

@@ -13,12 +13,13 @@ from safetensors import SafetensorError, safe_open
 
 from paddle_pp_passes.errors import CheckpointError
 from paddle_pp_passes.models.pretrained.family import Family, StoredAs
-from paddle_pp_passes.models.pretrained.files import ModelFiles, import_extra
+from paddle_pp_passes.models.pretrained.files import ADAPTER_CONFIG, ModelFiles, import_extra
 
 if TYPE_CHECKING:
     import paddle
 
 _READABLE_DTYPES = ("BF16", "F16", "F32", "F64")
+_MOST_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,12 @@ def load_lazily(
             f"the config.json of {files.name} has {layers} layers, and its weights only "
             f"{len(stored)} tensors"
         )
-    model = make_model()
+    if files.find(ADAPTER_CONFIG):
+        raise CheckpointError(
+            f"{files.name} also has an adapter ({ADAPTER_CONFIG}), which would be ignored; merge "
+            "it into the weights, or move it away"
+        )
+    model, unused = make_model(), dict(stored)
     for key, parameter in model.named_parameters():
         layout = family.stored_as(key)
         name = layout.name.removeprefix(family.prefix)
@@ -65,7 +71,15 @@ def load_lazily(
             raise CheckpointError(f"the weights of {files.name} lack the tensor {name}")
         for tensor in copies:
             tensor.check(layout.shape(tuple(parameter.shape)))
+            unused.pop(tensor.name.removeprefix(family.prefix), None)
         parameter.set_init_func(functools.partial(_load, copies, layout))
+    if ignored := sorted(t.name for t in unused.values() if not t.name.endswith(family.derived)):
+        more = f" and {len(ignored) - _MOST_NAMED} more" if len(ignored) > _MOST_NAMED else ""
+        raise CheckpointError(
+            f"the weights of {files.name} have {', '.join(ignored[:_MOST_NAMED])}{more}, which "
+            f"the {family.title} of its config.json would ignore; correct config.json, or remove "
+            "them from the files"
+        )
     return model
 
 
