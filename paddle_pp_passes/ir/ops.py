@@ -34,10 +34,8 @@ SOURCES = frozenset({"builtin.parameter", "pd_op.data", "pd_op.full", "pd_op.ful
 _READS_BUFFER: dict[tuple[str, int], bool] = {}
 _IN_PLACE_SLOTS: dict[str, list[tuple[int, int]]] = {}
 _BLOCK_ARGUMENTS = pir.Block.args
-_IR = Path(__file__).parent
-LIBRARY_FOLDERS = tuple(
-    f"{folder}{os.sep}" for folder in (Path(paddle.__file__).parent, _IR, _IR.with_name("frontend"))
-)
+_TRACING = (Path(__file__).parents[1] / each for each in ("ir", "frontend", "paddle_internals"))
+LIBRARY_FOLDERS = tuple(f"{each}{os.sep}" for each in (Path(paddle.__file__).parent, *_TRACING))
 
 
 def ops_of(program: Program) -> list[Operation]:

@@ -21,7 +21,6 @@ from paddle_pp_passes.frontend.tracer.parameters import as_parameters
 from paddle_pp_passes.frontend.tracer.state.guards import Guards
 from paddle_pp_passes.frontend.tracer.state.heap import Place
 from paddle_pp_passes.frontend.tracer.state.history import History
-from paddle_pp_passes.frontend.tracer.state.variables import Variable
 from paddle_pp_passes.frontend.tracing import evaluation_mode, layer_log
 from paddle_pp_passes.ir import builder, ops, own_gradient
 from paddle_pp_passes.ir.values import Program, Value
@@ -31,8 +30,6 @@ from paddle_pp_passes.strategy.arguments import moving_arguments
 from paddle_pp_passes.strategy.changes import ForwardWatch
 from paddle_pp_passes.strategy.compilation import on_cpu
 from paddle_pp_passes.strategy.counts import Shares
-
-_DELETE_ATTRIBUTE, _FEED_NUMBER = paddle.nn.Layer.__delattr__, Variable.traced
 
 
 class Forward(NamedTuple):
@@ -56,7 +53,8 @@ def layers_of(engine: Any) -> list[paddle.nn.Layer]:
 def build_program(engine: Any, mode: str, history: History) -> Forward:
     """Leave the engine's `ProgramHelper` as its own `build_program` would."""
     helper, guards = engine.program_helper, Guards(history.changing)
-    tracer = Tracer(history, guards, [as_parameters(), *_patches()], training=mode == "train")
+    # A feed for each use, since Paddle puts a value on the mesh of its first reader.
+    tracer = Tracer(history, guards, [*_patches()], training=mode == "train", shares_feeds=False)
     traced = _trace(engine, mode, tracer)
     inputs, labels, outputs, loss = traced.output
     proxy = helper.proxy_layer
@@ -121,25 +119,10 @@ def _placed(feed: Value, spec: Any) -> Value:
 
 
 def _patches() -> Iterator[Patch]:
+    yield as_parameters()
     yield from gpu_kernels.definitions() if on_cpu() else ()
     yield from nll_loss.patches()
-    yield paddle.nn.Layer, "__delattr__", _delete_attribute
-    yield Variable, "traced", _feed_anew
     yield from regions.patches()
-
-
-def _feed_anew(number: Variable) -> Any:
-    """A feed for each use, since Paddle puts a value on the mesh of its first reader."""
-    number._fed = None
-    return _FEED_NUMBER(number)
-
-
-def _delete_attribute(layer: paddle.nn.Layer, name: str) -> None:
-    """`dist.parallelize` hides a tied weight for each call, and then deletes it by that name."""
-    if name in vars(layer):
-        object.__delattr__(layer, name)
-    else:
-        _DELETE_ATTRIBUTE(layer, name)
 
 
 def _refuse_tensor_tests(program: Program) -> None:

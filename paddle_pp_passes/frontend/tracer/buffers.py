@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
@@ -15,7 +15,7 @@ from paddle_pp_passes.frontend.tracer import calls, journal, numbers
 from paddle_pp_passes.frontend.tracer.callers import current_line, is_users
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.values import FREE, Value, type_of
-from paddle_pp_passes.paddle_internals.patching import Patch
+from paddle_pp_passes.paddle_internals.patching import Patch, around
 
 _LAYER = paddle.nn.Layer
 _SET_ATTRIBUTE, _REGISTER_BUFFER = _LAYER.__setattr__, _LAYER.register_buffer
@@ -24,6 +24,12 @@ _SET_ATTRIBUTE, _REGISTER_BUFFER = _LAYER.__setattr__, _LAYER.register_buffer
 def patches() -> Iterator[Patch]:
     yield _LAYER, "__setattr__", _set_attribute
     yield _LAYER, "register_buffer", _register_buffer
+    yield around("paddle.nn:Layer.__delattr__", _delete_attribute)
+
+
+def _delete_attribute(delete: Callable[..., None], layer: paddle.nn.Layer, name: str) -> None:
+    """`dist.parallelize` hides a tied weight for each call, and then deletes it by that name."""
+    (object.__delattr__ if name in vars(layer) else delete)(layer, name)
 
 
 def _register_buffer(layer: paddle.nn.Layer, name: str, tensor: Any, *args: Any, **kw: Any) -> None:

@@ -49,6 +49,8 @@ class Tracer:
     training: bool = True
     feeds_numbers: bool = True
     """Whether a number that the script changes may become a feed."""
+    shares_feeds: bool = True
+    """Whether all uses of such a number read one feed."""
 
     @without_collection()
     def trace(
@@ -119,7 +121,7 @@ class _Try:
         self._tracer, self._function, self._specs, self._roots = tracer, function, specs, roots
         history = tracer.history
         self.variables = Variables(
-            history.changing - history.fixed if tracer.feeds_numbers else set()
+            history.changing - history.fixed if tracer.feeds_numbers else set(), tracer.shares_feeds
         )
         self.program = builder.new_program()
         self.last_forward_op = 0

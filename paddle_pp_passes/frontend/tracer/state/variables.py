@@ -31,8 +31,8 @@ _TAKE_TENSORS = ("clip", "full", "full_like", "lerp", "masked_fill", "pow", "to_
 class Variables:
     """Those of one trace."""
 
-    def __init__(self, changing: set[Place]) -> None:
-        self._changing = changing
+    def __init__(self, changing: set[Place], shares_feeds: bool) -> None:
+        self._changing, self.shares_feeds = changing, shares_feeds
         self._by_place: dict[Place, Variable] = {}
         self._sources: dict[Place, Source] = {}
         self.outcomes: list[tuple[Callable[[], Any], Any]] = []
@@ -93,7 +93,7 @@ class Variable(numbers.Deferred):
         return self.value
 
     def traced(self) -> numbers.Number:
-        if self._fed is None:
+        if self._fed is None or not self._owner.shares_feeds:
             name = state.number_name(len(self._owner.feeds))
             dtype = "int64" if has_type(self.value, (int, np.integer)) else "float64"
             self._owner.feeds[name] = self._compute, dtype
