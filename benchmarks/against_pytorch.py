@@ -30,7 +30,7 @@ import numpy as np
 from gpt_runs import WARM_UP_STEPS, Shape, build_gpt, results_of
 
 from paddle_pp_passes.hardware.measured import processor_name
-from paddle_pp_passes.targets.cpu.tuning import rank_environment
+from paddle_pp_passes.runtime.launch.tuning import rank_environment
 
 SHAPES = (
     *(Shape(), Shape(4, 512, 256, 4, 1, 4096), Shape(12, 128, 64, 16, 2)),

@@ -45,7 +45,7 @@ from paddle_pp_passes.runtime.runner import Runner
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.schedule import Timeline
 from paddle_pp_passes.schedule.files import PathLike
-from paddle_pp_passes.targets.registry import target_for
+from paddle_pp_passes.targets.registry import machine_for, target_for
 
 Arguments = Sequence[object] | Mapping[str, object]
 _Cut = Callable[[], Sequence[Microbatch]]
@@ -69,7 +69,7 @@ class Pipeline:
         require_working_paddle()
         self._options = parse_options(PipelineOptions, options, "Pipeline")
         local_ranks = int(os.environ.get("PADDLE_LOCAL_SIZE", 1))
-        target_for(self._options.device).prepare_process(local_ranks)
+        machine_for(self._options.device).prepare_process(local_ranks)
         patching.hold(self, parameter_hooks.counting_removals)
         patching.hold(self, noting_writes)
         signature = Signature.of(model, input_spec, loss, label_spec, ignore_index)

@@ -58,9 +58,9 @@ def check_step(compiler: Compiler, runner: Runner, feeds: Feeds) -> CheckReport:
     if too_large := peers.gather(_why_too_large(unit.model))[0]:
         raise ConfigError(too_large)
     runner.stores()
-    before = unit.target.allocated_bytes()
+    before = runner.device.allocated_bytes()
     saved = runner.host_copy()
-    saved_bytes = unit.target.allocated_bytes() - before
+    saved_bytes = runner.device.allocated_bytes() - before
     try:
         check = _Check(compiler, runner, feeds)
         loss, dynamic_loss, errors = check.compare()
@@ -84,10 +84,10 @@ def _measure(runner: Runner, feeds: Feeds) -> tuple[float, int]:
     for _ in range(2):
         runner.drop_gradients()
         runner.peers.gather(None)  # So that all start together.
-        runner.unit.target.take_peak_bytes()
+        runner.device.take_peak_bytes()
         started = time.perf_counter()
         runner.run(runner.unit, feeds)
-    return time.perf_counter() - started, runner.unit.target.take_peak_bytes()
+    return time.perf_counter() - started, runner.device.take_peak_bytes()
 
 
 class _Check:
@@ -182,7 +182,7 @@ class _Check:
         reference = failure = None
         try:
             if self._is_judge:
-                reference = dynamic_step(self._model, whole, replicas, self._runner.unit.target)
+                reference = dynamic_step(self._model, whole, replicas, self._runner.device)
         except MemoryError:
             failure = f"the whole model does not fit on rank 0; {_SHRINK}"
         except Exception as error:  # The user's code may raise anything, and the peers are waiting.

@@ -23,8 +23,8 @@ from paddle_pp_passes.frontend.tracer import gpu_kernels
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.paddle_internals.patching import applied
 from paddle_pp_passes.runtime import randomness
+from paddle_pp_passes.runtime.device import Device
 from paddle_pp_passes.runtime.lockstep import Feeds
-from paddle_pp_passes.targets.base import Target
 
 MOST_UNSPLIT_BYTES = 4 * 2**30
 
@@ -41,7 +41,7 @@ class Reference:
 
 
 def dynamic_step(
-    model: Model, weights: Mapping[str, np.ndarray], replicas: Sequence[Feeds], target: Target
+    model: Model, weights: Mapping[str, np.ndarray], replicas: Sequence[Feeds], device: Device
 ) -> Reference:
     """Runs the user's own layers on `weights`, and leaves them as they were."""
     with (
@@ -49,11 +49,11 @@ def dynamic_step(
         applied(gpu_kernels.definitions() + nll_loss.patches()),
         without_randomness(),
         randomness.seeded(0),
-        _holding(model, weights, target.place()),
+        _holding(model, weights, device.place()),
         _own_gradients(model),
         paddle.enable_grad(),
     ):
-        step = _Step(model, weights, replicas, target)
+        step = _Step(model, weights, replicas, device)
         return step.unsplit() or step.by_microbatch()
 
 
@@ -63,9 +63,9 @@ class _Step:
         model: Model,
         weights: Mapping[str, np.ndarray],
         replicas: Sequence[Feeds],
-        target: Target,
+        device: Device,
     ) -> None:
-        self._model, self._weights, self._target = model, weights, target
+        self._model, self._weights, self._device = model, weights, device
         self._tensors = {key: weight.tensor for key, weight in model.weights.items()}
         self._microbatches = {
             (replica, number): arrays
@@ -112,9 +112,9 @@ class _Step:
         signature, every = self._model.signature, list(self._microbatches)
         name = state.input_name(signature.labels or 0)
         every.sort(key=lambda key: (self._microbatches[key][name] == signature.ignore_index).all())
-        before = self._target.allocated_bytes()
+        before = self._device.allocated_bytes()
         _held = next(self._terms(signature, every))
-        fitting = MOST_UNSPLIT_BYTES // max(1, self._target.allocated_bytes() - before)
+        fitting = MOST_UNSPLIT_BYTES // max(1, self._device.allocated_bytes() - before)
         return sorted(every[: max(2, fitting)])
 
     def _probes(self, chosen: Sequence[tuple[int, int]]) -> dict[str, float]:
@@ -135,13 +135,13 @@ class _Step:
 
     def _term(self, signature: Signature, arrays: Mapping[str, Any], weight: float) -> Objective:
         names = map(state.input_name, range(len(signature.input_types)))
-        inputs = [paddle.to_tensor(arrays[name], place=self._target.place()) for name in names]
+        inputs = [paddle.to_tensor(arrays[name], place=self._device.place()) for name in names]
         return weighted(signature.call(self._model.layer, inputs), weight, "The model")
 
     def _reset_buffers(self) -> None:
         for key, array in self._weights.items():
             if self._tensors[key].stop_gradient:
-                self._tensors[key].get_tensor().set(array, self._target.place())
+                self._tensors[key].get_tensor().set(array, self._device.place())
 
     def _gradients(self) -> dict[str, np.ndarray]:
         return {key: _dense(t) for key, t in self._tensors.items() if t._grad_ivar() is not None}

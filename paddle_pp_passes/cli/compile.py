@@ -9,7 +9,6 @@ import typer
 
 from paddle_pp_passes.cli.arguments import ConfigArgument, OverrideOption, load_job_config
 from paddle_pp_passes.errors import ConfigError
-from paddle_pp_passes.targets.registry import target_for
 
 if TYPE_CHECKING:
     from paddle_pp_passes.ir.unit import Unit
@@ -39,13 +38,14 @@ def compile_job(
     require_quiet_paddle()
     from paddle_pp_passes.compiler import Compiler
     from paddle_pp_passes.passes import run_passes
+    from paddle_pp_passes.passes.backend import backend_for
     from paddle_pp_passes.report import listing
     from paddle_pp_passes.training.job import build_job
 
     job = build_job(settings, weights=False)
     compiler = Compiler(job.model, job.optimizer, job.input_spec, job.options)
     own = compiler.mesh.pipeline.index(rank)
-    lowering = target_for(job.options.device).lowering_passes([own])
+    lowering = backend_for(job.options.device).lowering_passes([own])
     shown = _chosen_passes(print_after or [], [*compiler.passes, *lowering])
 
     def observe(done: Pass, unit: Unit) -> None:

@@ -18,6 +18,7 @@ from paddle_pp_passes.ir.distributed.topology import Mesh
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes import Pass, new_pass
+from paddle_pp_passes.passes.backend import backend_for
 from paddle_pp_passes.passes.gradients.accumulate import Accumulate
 from paddle_pp_passes.passes.gradients.finish_step import FinishEvaluation, FinishStep
 from paddle_pp_passes.passes.gradients.fuse_all_reduce import FuseAllReduce
@@ -50,7 +51,6 @@ from paddle_pp_passes.passes.tensor_parallel.gather_again import GatherAgain
 from paddle_pp_passes.passes.tensor_parallel.patterns import styles_by_weight
 from paddle_pp_passes.passes.tensor_parallel.split_model import TensorParallel
 from paddle_pp_passes.schedule import stages_per_rank_of
-from paddle_pp_passes.targets.registry import target_for
 
 
 class Compiler:
@@ -182,11 +182,11 @@ class Compiler:
             *self._forward_passes(),
             Differentiate(),
             Simplify(),
-            *target_for(options.device).kernel_passes(options),
+            *backend_for(options.device).kernel_passes(options),
             Partition(num_stages=stages, split_points=options.split_points, recompute=recompute),
             *([recompute] if recompute else []),
             Accumulate(),
-            *target_for(options.device).accumulation_passes(options),
+            *backend_for(options.device).accumulation_passes(options),
             *([SplitBackward()] if is_split else []),
             *([GatherAgain()] if options.sequence_parallel and options.mp_degree > 1 else []),
             schedule,
@@ -196,7 +196,7 @@ class Compiler:
             FuseAllReduce(max_memory_size=options.max_memory_size),
             FinishStep(
                 loss_scaling=options.mix_precision,
-                rewrite_update=target_for(options.device).update_rewrite(options),
+                rewrite_update=backend_for(options.device).update_rewrite(options),
             ),
             *([ShareUpdates()] if options.effective_sharding_stage in (1, 2) else []),
             *self._plan_passes(may_raise_budget=not isinstance(options.gather_budget, int)),
@@ -222,7 +222,7 @@ class Compiler:
     def _forward_passes(self) -> list[Pass]:
         precision = self.options.mix_precision
         narrowing = [MixPrecision(**precision.model_dump())] if precision else []
-        fusing = target_for(self.options.device).forward_passes(self.options)
+        fusing = backend_for(self.options.device).forward_passes(self.options)
         return [*self._tensor_passes(), CompleteRoles(), SeedDropout(), *fusing, *narrowing]
 
     def _tensor_passes(self) -> list[Pass]:

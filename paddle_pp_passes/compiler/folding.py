@@ -8,9 +8,10 @@ from itertools import takewhile
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes import Pass, run_passes
+from paddle_pp_passes.passes.base import is_built_in
 from paddle_pp_passes.passes.folding.fold import FoldLayers, UnequalLayersError
 from paddle_pp_passes.passes.folding.unfold import UnfoldLayers
-from paddle_pp_passes.passes.manager import check_order, is_built_in
+from paddle_pp_passes.passes.manager import check_order
 
 
 def run_folded(

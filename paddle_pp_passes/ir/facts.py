@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
-
-if TYPE_CHECKING:
-    from paddle_pp_passes.ir.unit import Unit
+from typing import Any, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -64,13 +61,13 @@ class ResultField(Generic[T]):
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, unit: Unit | None, owner: Any = None) -> T:
+    def __get__(self, unit: Any, owner: Any = None) -> T:
         if unit is None:  # `dataclass` asks the class for the default, and passes it to `__set__`.
             return self  # type: ignore[return-value]
         unit.check_declared(self._fact, f"unit.{self._name}")
         value: T = vars(unit)[self._name]
         return value
 
-    def __set__(self, unit: Unit, value: T) -> None:
+    def __set__(self, unit: Any, value: T) -> None:
         unit.check_declared(self._fact, f"unit.{self._name}")
         vars(unit)[self._name] = self._default() if isinstance(value, ResultField) else value

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
+import pkgutil
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
@@ -39,16 +42,31 @@ def register_pass(kind: _PassType) -> _PassType:
     """Class decorator: make a pass available under its `name`."""
     if not (isinstance(kind, type) and issubclass(kind, Pass) and hasattr(kind, "name")):
         raise ConfigError(f"{kind!r} must be a subclass of Pass that sets `name`")
+    if not is_built_in(kind):
+        _register_built_in()
     if _registry.setdefault(kind.name, kind) is not kind:
         raise ConfigError(f"there already is a pass named {kind.name!r}")
     return kind
 
 
 def registered_passes() -> dict[str, type[Pass]]:
+    _register_built_in()
     return dict(_registry)
 
 
 def new_pass(name: str, options: Mapping[str, Any] | None = None) -> Pass:
-    if name not in _registry:
+    if name not in registered_passes():
         raise ConfigError(f"unknown pass {name!r}; {suggest(name, _registry)}")
     return parse_options(_registry[name], dict(options or {}), name)
+
+
+def is_built_in(each: Pass | type[Pass]) -> bool:
+    return each.__module__.startswith("paddle_pp_passes.")
+
+
+@functools.cache
+def _register_built_in() -> None:
+    for package in ("passes", "targets.cpu", "targets.cuda"):
+        folder = importlib.import_module(f"paddle_pp_passes.{package}")
+        for module in pkgutil.walk_packages(folder.__path__, f"{folder.__name__}."):
+            importlib.import_module(module.name)

@@ -13,7 +13,7 @@ from paddle_pp_passes.ir.facts import Contract, Result
 from paddle_pp_passes.ir.split import is_copied_to_users
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation
-from paddle_pp_passes.passes.base import Pass, registered_passes
+from paddle_pp_passes.passes.base import Pass, is_built_in, registered_passes
 
 Observer = Callable[[Pass, Unit], None]
 """Called after each pass, for instance to print the IR."""
@@ -42,10 +42,6 @@ def _ends_a_checked_run(each: Pass, following: Pass | None) -> bool:
     if following is None or Fact.JOBS in following.provides:
         return True
     return not (is_built_in(each) and is_built_in(following))
-
-
-def is_built_in(each: Pass) -> bool:
-    return type(each).__module__.startswith("paddle_pp_passes.")
 
 
 def _run_under_contract(each: Pass, unit: Unit) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,31 +18,35 @@ import paddle
 from paddle.base import core
 
 from paddle_pp_passes.analysis.places import Places
+from paddle_pp_passes.errors import Error, PeerError
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.ir.step import state
-from paddle_pp_passes.ir.step.plan import RankPlan
+from paddle_pp_passes.ir.step.plan import Job, RankPlan
 from paddle_pp_passes.ir.step.segments import Take, segments_of
+from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import Operation, Program, Value, type_of
+from paddle_pp_passes.runtime.device import Connection, Device
+from paddle_pp_passes.runtime.failures import op_failure, tag_ops
 from paddle_pp_passes.runtime.program_executor import ProgramExecutor, Values
+from paddle_pp_passes.runtime.transport.roll_call import roll_call
 from paddle_pp_passes.schedule import Kind
-from paddle_pp_passes.targets.base import Connection, JobDone, Target
 
 Feeds = Sequence[Mapping[str, np.ndarray]]
 """For each micro-batch, its arrays by name."""
 
 
 class Executor:
-    """The states that the plan needs must exist in `scope`."""
+    """Make and run it within `in_program_order`. The plan's states must exist in `scope`."""
 
     def __init__(
-        self, connection: Connection, scope: Any, target: Target, *, timed: bool = False
+        self, connection: Connection, scope: Any, device: Device, *, timed: bool = False
     ) -> None:
         self.plan = plan = connection.plan
-        self.times: list[float] = []
-        """If `timed`: when the last run began, and when each of its jobs ended on the device."""
-        self._connection, self._place = connection, target.place()
-        take = _taking(plan, target)
+        self._job: Job | None = None  # While it is being launched.
+        tag_ops(plan)
+        self._connection, self._place = connection, device.place()
+        take = _taking(plan, device)
         segments = {name: segments_of(each, take) for name, each in plan.programs.items()}
         self._programs = {
             (name, kept): ProgramExecutor(
@@ -53,27 +57,57 @@ class Executor:
         self._feed_places = {
             name: place for each in self._programs.values() for name, place in each.feeds.items()
         }
+        self._last_jobs = {job.scope: position for position, job in enumerate(plan.jobs)}
+        ends = (position + 1 for position, job in enumerate(plan.jobs) if job.kind is Kind.TOTALS)
+        self._update = range(next(ends, len(plan.jobs)), len(plan.jobs))
+        self._microbatches: dict[int, Values] = {}
         self._spares: list[Any] = []
-        self._events = [target.new_event() for _ in range(len(plan.jobs) + 1)] if timed else []
+        self._started, self._launched = 0.0, 0
+        self._events = [device.new_event() for _ in range(len(plan.jobs) + 1)] if timed else []
 
-    def run(
-        self, feeds: Feeds, may_update: Callable[[], bool] = lambda: True
-    ) -> dict[str, list[np.ndarray]]:
-        """Within `in_program_order`. Returns each of the plan's results, by micro-batch.
-
-        `may_update` is asked after TOTALS, when all messages have arrived, so it may wait for the
-        device. If it says no, the step ends there.
-        """
+    def run_to_totals(self, feeds: Feeds) -> dict[str, list[np.ndarray]]:
+        """Returns each of the plan's results, by micro-batch. The device is then idle."""
         # All at the start, since a copy to a GPU waits for its streams.
-        microbatches: dict[int, Values] = defaultdict(dict, enumerate(map(self._upload, feeds)))
-        self.times, started = [], time.time()
-        self._connection.run_step(lambda job_done: self._launch(microbatches, job_done, may_update))
-        self.times = [started + self._events[0].elapsed_time(end) / 1000 for end in self._events]
+        self._microbatches = defaultdict(dict, enumerate(map(self._upload, feeds)))
+        self._started, self._launched = time.time(), 0
+        self._connection.run(range(self._update.start), self._launch)
         results = defaultdict(list)
-        for _, values in sorted(microbatches.items()):
+        for _, values in sorted(self._microbatches.items()):
             for name in filter(state.is_result, values):
                 results[name].append(np.array(values[name]))
         return results
+
+    def update(self) -> None:
+        """Run the jobs after TOTALS."""
+        if self._update:
+            self._connection.run(self._update, self._launch)
+
+    def end_step(self) -> None:
+        """Free its feeds and its results."""
+        self._microbatches = {}
+
+    def times(self) -> list[float]:
+        """If `timed`: when the last step began, and when each of its jobs ended on the device."""
+        events = self._events[: self._launched + 1] if self._launched else []
+        times = [self._started + events[0].elapsed_time(end) / 1000 for end in events]
+        return times + times[-1:] * (len(self._events) - len(times))
+
+    @contextmanager
+    def explaining(self, unit: Unit, where: str) -> Iterator[None]:
+        """Around a run. Its error says where it was, and reaches the peers."""
+        try:
+            yield
+        except PeerError:
+            raise
+        except Error as error:
+            roll_call.announce(error)
+            raise
+        except Exception as error:
+            failure = op_failure(error, where, self._job, self.plan, unit)
+            roll_call.announce(failure)
+            raise failure from error
+        finally:
+            self._job = roll_call.job = None
 
     def _upload(self, arrays: Mapping[str, np.ndarray]) -> Values:
         values = {name: core.DenseTensor() for name in self._feed_places if name in arrays}
@@ -81,29 +115,20 @@ class Executor:
             tensor.set(arrays[name], self._feed_places[name])
         return values
 
-    def _launch(
-        self, microbatches: Mapping[int, Values], job_done: JobDone, may_update: Callable[[], bool]
-    ) -> None:
-        last_jobs = {job.scope: position for position, job in enumerate(self.plan.jobs)}
-        self._mark(0)
-        for position, job in enumerate(self.plan.jobs):
-            values = microbatches[job.scope]
-            self._programs[job.program, job.skip_gc].run(values, self._spares)
-            self._mark(position + 1)
-            job_done()
-            if position == last_jobs[job.scope]:
-                # Even a tensor that is only a shape takes host memory.
-                for name in values.keys() - self._feed_places.keys():
-                    if not state.is_result(name):
-                        self._spares.append(values.pop(name))
-            if job.kind is Kind.TOTALS and not may_update():
-                for skipped in range(position + 1, len(self.plan.jobs)):
-                    self._mark(skipped + 1)
-                return
-
-    def _mark(self, index: int) -> None:
+    def _launch(self, position: int) -> None:
+        job = self._job = roll_call.job = self.plan.jobs[position]
+        values = self._microbatches[job.scope]
+        if self._events and position == 0:
+            self._events[0].record()
+        self._programs[job.program, job.skip_gc].run(values, self._spares)
         if self._events:
-            self._events[index].record()
+            self._events[position + 1].record()
+        if position == self._last_jobs[job.scope]:
+            # Even a tensor that is only a shape takes host memory.
+            for name in values.keys() - self._feed_places.keys():
+                if not state.is_result(name):
+                    self._spares.append(values.pop(name))
+        self._launched, self._job, roll_call.job = position + 1, None, None
 
     def allocated_variables(self) -> list[str]:
         """The sub-programs' tensors that hold memory now."""
@@ -114,13 +139,13 @@ class Executor:
             each.close()
 
 
-def _taking(plan: RankPlan, target: Target) -> Take:
+def _taking(plan: RankPlan, device: Device) -> Take:
     """How a segment declares the value of an earlier one."""
     places = functools.cache(lambda: Places(plan))
-    here = builder.as_any_place(target.place())
+    here = builder.as_any_place(device.place())
 
     def take(program: Program, name: str, value: Value, readers: list[Operation]) -> Value:
-        if target.has_own_memory and readers:
+        if device.target.has_own_memory and readers:
             on_host = places().is_on_host(value)
             # Its op ran on the host if the device has no kernel, and Paddle looks where a feed is.
             # It does that on the compute stream, though, which must not be tied to another.

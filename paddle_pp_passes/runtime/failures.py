@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 
-from paddle_pp_passes.errors import Error, PeerError, RunError
+from paddle_pp_passes.errors import RunError
 from paddle_pp_passes.ir import labels, ops
-from paddle_pp_passes.ir.step.plan import Job
+from paddle_pp_passes.ir.step.plan import Job, RankPlan
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import Operation, Program
-from paddle_pp_passes.runtime.transport.roll_call import roll_call
-from paddle_pp_passes.targets.base import Connection, JobDone
 
 # Paddle's error quotes the op's call stack, which equal layers share. So each gets a number too.
 _TAG = "paddle-pp op "
@@ -20,72 +17,31 @@ _TAG = "paddle-pp op "
 _LATE_CUDA_ERROR = re.compile(r"CUDA error\(7\d\d\)")
 
 
-class _InJob(Exception):
-    """Says where its `__cause__` was raised."""
+def tag_ops(plan: RankPlan) -> None:
+    """Before the plan gets its executors."""
+    for subprogram in plan.programs.values():
+        for index, op in enumerate(_all_ops(subprogram.program)):
+            stack = op.callstack if op.has_attr("op_callstack") else []
+            op.callstack = [*stack, f"  {_TAG}{index}"]
 
 
-class Located:
-    """A connection that keeps track of its job. Make it before the plan's executors."""
-
-    def __init__(self, connection: Connection, unit: Unit) -> None:
-        self.plan, self._connection, self._unit = connection.plan, connection, unit
-        self._job: Job | None = None
-        for subprogram in self.plan.programs.values():
-            for index, op in enumerate(_all_ops(subprogram.program)):
-                stack = op.callstack if op.has_attr("op_callstack") else []
-                op.callstack = [*stack, f"  {_TAG}{index}"]
-
-    def run_step(self, launch_jobs: Callable[[JobDone], None]) -> None:
-        jobs = iter(self.plan.jobs)
-
-        def launch_counted_jobs(job_done: JobDone) -> None:
-            def next_job() -> None:
-                job_done()
-                self._job = roll_call.job = next(jobs, None)
-
-            self._job = roll_call.job = next(jobs, None)
-            launch_jobs(next_job)
-            self._job = roll_call.job = None
-
-        try:
-            self._connection.run_step(launch_counted_jobs)
-        except Exception as error:
-            if isinstance(error, Error) or self._job is None:
-                raise
-            raise _InJob(self._place(self._job, error)) from error
-        finally:
-            roll_call.job = None
-
-    def _place(self, job: Job, error: Exception) -> str:
-        place = place_of(job)
+def op_failure(
+    error: Exception, where: str, job: Job | None, plan: RankPlan, unit: Unit
+) -> RunError:
+    """For Paddle's `error`: a kernel refused its input, or memory ran out."""
+    if job:
+        where += f", {place_of(job)}"
         # A region quotes its own number too, which is below those of the ops that it holds.
         if numbers := re.findall(rf"{_TAG}(\d+)", str(error)):
-            all_ops = list(_all_ops(self.plan.programs[job.program].program))
-            return f"{place}, {locate(all_ops[max(map(int, numbers))], self._unit)}"
-        return place
-
-
-@contextmanager
-def explained(rank: int, when: str) -> Iterator[None]:
-    """Around a run of a `Located` plan. Its error says where it was, and reaches the peers."""
-    try:
-        yield
-    except PeerError:
-        raise
-    except Error as error:
-        roll_call.announce(error)
-        raise
-    except Exception as error:  # A kernel refused its input, or memory ran out.
-        place, cause = (f", {error}", error.__cause__) if isinstance(error, _InJob) else ("", error)
-        text = f"an op failed on rank {rank} {when}{place}: {_summary(str(cause))}"
-        if _LATE_CUDA_ERROR.search(text):
-            text += (
-                " An earlier kernel may be at fault; to see which, run with "
-                'CUDA_LAUNCH_BLOCKING=1 and stream_sync="explicit"'
-            )
-        failure = RunError(text)
-        roll_call.announce(failure)
-        raise failure from cause
+            all_ops = list(_all_ops(plan.programs[job.program].program))
+            where += f", {locate(all_ops[max(map(int, numbers))], unit)}"
+    text = f"an op failed {where}: {_summary(str(error))}"
+    if _LATE_CUDA_ERROR.search(text):
+        text += (
+            " An earlier kernel may be at fault; to see which, run with "
+            'CUDA_LAUNCH_BLOCKING=1 and stream_sync="explicit"'
+        )
+    return RunError(text)
 
 
 def place_of(job: Job) -> str:

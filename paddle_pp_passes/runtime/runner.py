@@ -25,12 +25,13 @@ from paddle_pp_passes.runtime import randomness, relayout, weights
 from paddle_pp_passes.runtime.changes import WeightWatch
 from paddle_pp_passes.runtime.checkpoint.parts import Part
 from paddle_pp_passes.runtime.counting import StepCounter
+from paddle_pp_passes.runtime.device import device_for
 from paddle_pp_passes.runtime.executor import Executor, in_program_order
-from paddle_pp_passes.runtime.failures import Located, explained
 from paddle_pp_passes.runtime.states import StateStore
 from paddle_pp_passes.runtime.transport.base import Transport
 from paddle_pp_passes.runtime.transport.in_process import LocalRanks, LocalTransport
 from paddle_pp_passes.runtime.transport.peers import Peers
+from paddle_pp_passes.schedule import Kind
 
 
 @dataclass
@@ -69,8 +70,9 @@ class Runner:
         self.seed = seed
         self.steps_done = 0
         own = [unit.mesh.pipeline.index(peers.rank)] if peers.size > 1 else list(unit.plans)
-        unit.target.check_environment(unit)
-        self.place = unit.target.place()
+        self.device = device_for(unit.device)
+        self.device.check_environment(unit)
+        self.place = self.device.place()
         self._stores = {rank: StateStore(self.place) for rank in own}
         self._local = LocalRanks(len(own))
         self._timed = timed
@@ -131,7 +133,7 @@ class Runner:
 
         Its stages and shards may be any. Every process must call it.
         """
-        unit.target.check_environment(unit)
+        self.device.check_environment(unit)
         if self._watch is None:
             self.unit = unit
             return
@@ -226,13 +228,12 @@ class Runner:
     def _load(self, unit: Unit) -> _Loaded:
         _check_dtypes(unit)
         stores = self.stores(complete=unit.training)
-        connections = unit.target.connect(unit, self.peers, self._transports())
-        connections = {rank: Located(each, unit) for rank, each in connections.items()}
+        connections = self.device.connect(unit, self.peers, self._transports())
         for rank, store in stores.items():
             self._add_evaluation_state(unit, rank, store)
         with in_program_order():
             executors = {
-                rank: Executor(connections[rank], store.scope, unit.target, timed=self._timed)
+                rank: Executor(connections[rank], store.scope, self.device, timed=self._timed)
                 for rank, store in stores.items()
             }
         all_ops = ops.ops_of(unit.program)
@@ -270,7 +271,6 @@ class Runner:
         unit, executor = loaded.unit, loaded.executors[pipeline_rank]
 
         def read_totals() -> bool:
-            unit.target.synchronize()
             numbers = self._stores[pipeline_rank].read(totals.final(unit.metrics).name).tolist()
             outcome.totals, outcome.count = totals.read(unit.metrics, numbers)
             outcome.is_finite = math.isfinite(outcome.totals[state.GRAD_NORM])
@@ -279,8 +279,11 @@ class Runner:
 
         done = self.steps_done
         when = f"at step {done + 1}" if unit.training else f"in eval mode after step {done}"
-        with explained(unit.rank(pipeline_rank), when):
-            outcome.results.update(executor.run(feeds, read_totals))
+        with executor.explaining(unit, f"on rank {unit.rank(pipeline_rank)} {when}"):
+            outcome.results.update(executor.run_to_totals(feeds))
+            if any(job.kind is Kind.TOTALS for job in executor.plan.jobs) and read_totals():
+                executor.update()
+        executor.end_step()
 
     def _abandon_step(self) -> None:
         """A process that is alone forgets the step. With peers, messages may be half delivered."""

@@ -10,7 +10,7 @@ import paddle
 from paddle_pp_passes.errors import SetupError
 from paddle_pp_passes.paddle_internals import patching
 from paddle_pp_passes.runtime.paddle_version import require_working_paddle
-from paddle_pp_passes.targets.registry import target_for
+from paddle_pp_passes.targets.registry import machine_for
 
 __all__ = ["register", "unregister"]
 
@@ -25,7 +25,7 @@ def register() -> None:
             f"pp.register() works with PaddlePaddle 3.3.x; this is {paddle.__version__}, which "
             f"lacks something that we use ({error}). Nothing was changed"
         ) from error
-    if (gpu := target_for("gpu")).identity():
+    if (gpu := machine_for("gpu")).identity():
         gpu.prepare_process(1)  # NCCL reads its settings at the first communicator.
 
 

@@ -9,11 +9,12 @@ from paddle.base import core
 
 from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.ir.unit import Unit
+from paddle_pp_passes.runtime.device import device_for
 
 
 def to_core_plan(unit: Unit) -> Any:
     """Of a unit that has one rank's plan."""
-    (plan,) = map(unit.target.placed, unit.plans.values())
+    (plan,) = map(device_for(unit.device).placed, unit.plans.values())
     programs = {name: subprogram.program for name, subprogram in plan.programs.items()}
     jobs = []
     runs: Counter[tuple[str, int]] = Counter()

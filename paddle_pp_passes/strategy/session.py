@@ -22,15 +22,14 @@ from paddle_pp_passes.ir.values import FREE, Operation, TensorType, type_of
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes.imported.check_gradients import SQUARES
 from paddle_pp_passes.passes.plan.verify import trace_of
+from paddle_pp_passes.runtime.device import Connection, device_for
 from paddle_pp_passes.runtime.executor import Executor, Feeds, in_program_order
-from paddle_pp_passes.runtime.failures import Located, explained
 from paddle_pp_passes.runtime.states import StateStore
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.strategy.agreement import on_any_rank
 from paddle_pp_passes.strategy.compilation import Compiled
 from paddle_pp_passes.strategy.optimizer import Update
 from paddle_pp_passes.strategy.tracing import Forward
-from paddle_pp_passes.targets.base import Connection
 
 TIMEOUT = PipelineOptions().timeout
 _RESCALE = "pd_op.update_loss_scaling_"
@@ -64,8 +63,8 @@ class Session:
         peers.check_agreement(options | {"mode": "train" if unit.training else "eval or predict"})
         calls = [call for rank in unit.plans for call in trace_of(unit, rank)]
         check_rendezvous(dict(enumerate(peers.gather(calls))))
-        unit.target.check_environment(unit)
-        self._connections = unit.target.connect(
+        device_for(unit.device).check_environment(unit)
+        self._connections = device_for(unit.device).connect(
             unit, peers, dict.fromkeys(unit.plans, peers.transport)
         )
 
@@ -100,7 +99,7 @@ class Session:
             self._has_failed = True
             fetched = self._execute(microbatches, place, step)
             self._has_failed = False
-        if self._update and step.is_finite is None:  # This rank updates nothing.
+        if self._update and step.is_finite is None:  # This rank has no plan.
             self._may_update(step)
         if step.is_finite is False:
             self._undo(step, place)
@@ -122,15 +121,19 @@ class Session:
                 step.keep(self._buffers)
         # `DistModel` calls in static mode, in which a Python op crashes when it makes a tensor.
         with paddle.base.dygraph.guard(place), in_program_order():
-            self._executor = self._executor or self._load(place)
-            with explained(paddle.distributed.get_rank(), f"at step {self.steps_done + 1}"):
-                return self._executor.run(feeds, lambda: self._may_update(step))
+            executor = self._executor = self._executor or self._load(place)
+            where = f"on rank {paddle.distributed.get_rank()} at step {self.steps_done + 1}"
+            with executor.explaining(self.compiled.unit, where):
+                fetched = executor.run_to_totals(feeds)
+                if not self._update or self._may_update(step):
+                    executor.update()
+            executor.end_step()
+        return fetched
 
     def _may_update(self, step: _Step) -> bool:
         assert self._update is not None
         squares = 0.0
         if self._store and SQUARES.name in self._store.states:
-            self.compiled.unit.target.synchronize()
             squares = float(self._store.read(SQUARES.name))
         step.is_finite = not on_any_rank(self._peers, not math.isfinite(squares))
         if not step.is_finite and self._update.scales_loss:
@@ -159,7 +162,7 @@ class Session:
         self._store = StateStore(place)
         self._store.scope = paddle.static.global_scope().new_scope()
         self._store.allocate(imported.added_states(unit.states_of(rank)))
-        return Executor(Located(connection, unit), self._store.scope, unit.target)
+        return Executor(connection, self._store.scope, device_for(unit.device))
 
 
 class _Step:

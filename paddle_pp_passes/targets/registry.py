@@ -7,14 +7,13 @@ import pkgutil
 from importlib.metadata import entry_points
 
 from paddle_pp_passes.errors import ConfigError
-from paddle_pp_passes.targets.base import Target
+from paddle_pp_passes.targets.base import Machine, Target
 
 ENTRY_POINTS = "paddle_pp_passes.targets"
 """Another package replaces a target by an entry point in this group, named after the device."""
 
 HOST = "cpu"
 
-# By name, since the targets build on the layers that ask for them.
 _SHIPPED = {
     HOST: "paddle_pp_passes.targets.cpu.target:CPU",
     "gpu": "paddle_pp_passes.targets.cuda.target:CUDA",
@@ -28,6 +27,12 @@ def target_for(device: str) -> Target:
         raise ConfigError(f"unknown device {device!r}; choose from {', '.join(classes)}")
     target: Target = pkgutil.resolve_name(classes[device])()
     return target
+
+
+@functools.cache
+def machine_for(device: str) -> Machine:
+    machine: Machine = pkgutil.resolve_name(target_for(device).machine)()
+    return machine
 
 
 def target_of(paddle_device: str) -> Target:

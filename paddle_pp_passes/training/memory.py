@@ -15,9 +15,9 @@ from paddle_pp_passes.frontend import nested
 from paddle_pp_passes.garbage import without_collection
 from paddle_pp_passes.ir.values import dtype_name
 from paddle_pp_passes.pipeline import Pipeline
+from paddle_pp_passes.runtime.device import device_for
 from paddle_pp_passes.runtime.launch import supervisor
 from paddle_pp_passes.runtime.launch.rank_process import Event, Report
-from paddle_pp_passes.targets.registry import target_for
 from paddle_pp_passes.training.job import build_job
 from paddle_pp_passes.training.schema import JobConfig
 
@@ -62,7 +62,7 @@ def measure_job(config: JobConfig) -> dict[int, Measurement]:
 
 def measure_rank(settings: dict[str, Any], report: Report) -> None:
     config = JobConfig.model_validate(settings)
-    job, target = build_job(config, weights=False), target_for(config.Global.device)
+    job, device = build_job(config, weights=False), device_for(config.Global.device)
     pipe = Pipeline(job.model, job.optimizer, job.input_spec, **job.keywords)
     batch = [
         np.zeros((config.local_batch_size, *spec.shape[1:]), dtype_name(spec.dtype))
@@ -70,8 +70,8 @@ def measure_rank(settings: dict[str, Any], report: Report) -> None:
     ]
     pipe.step(*batch)  # The first step also makes the weights.
     report({"kind": "alive"})
-    target.take_peak_bytes()
+    device.take_peak_bytes()
     pipe.step(*batch)
-    measured = Measurement(target.take_peak_bytes(), target.allocated_bytes(), target.pool_bytes())
+    measured = Measurement(device.take_peak_bytes(), device.allocated_bytes(), device.pool_bytes())
     report({"kind": "measured", "bytes": measured})
     pipe.close()

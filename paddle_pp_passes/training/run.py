@@ -11,7 +11,7 @@ from paddle_pp_passes.models.pretrained import Pretrained
 from paddle_pp_passes.runtime.launch import rank_process, supervisor
 from paddle_pp_passes.runtime.launch.rank_process import Report
 from paddle_pp_passes.runtime.paddle_version import require_quiet_paddle
-from paddle_pp_passes.targets.registry import target_for
+from paddle_pp_passes.targets.registry import machine_for
 from paddle_pp_passes.training.data.datasets import prepare_data
 from paddle_pp_passes.training.output import DEFAULT_OUTPUT, claim_output, find_checkpoint
 from paddle_pp_passes.training.schema import JobConfig
@@ -78,7 +78,7 @@ def check_this_process(config: JobConfig) -> None:
             "one process can run all stages, but not a dp_degree or mp_degree above 1; "
             "let 'paddle-pp train' start the ranks"
         )
-    os.environ.update(target_for(options.device).driver_environment(os.environ))
+    os.environ.update(machine_for(options.device).driver_environment(os.environ))
     require_quiet_paddle()
     supervisor.check_machine(int(os.environ.get("PADDLE_LOCAL_SIZE", 1)), options.device)
 

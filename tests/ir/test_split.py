@@ -11,9 +11,9 @@ from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.step.plan import Job, RankPlan
 from paddle_pp_passes.ir.values import TensorType
+from paddle_pp_passes.runtime.device import device_for
 from paddle_pp_passes.runtime.executor import Executor, in_program_order
 from paddle_pp_passes.schedule import Kind
-from paddle_pp_passes.targets.registry import target_for
 from tests.support.plans import Alone
 
 RESULT = state.result_name(0)
@@ -36,9 +36,9 @@ def run(subprograms):
     kept = frozenset().union(*(subprogram.outputs for subprogram in subprograms))
     jobs = tuple(Job(0, Kind.F, 0, name, kept | {"x"}) for name in programs)
     scope = core.Scope()
-    executor = Executor(Alone(RankPlan(0, programs, jobs)), scope, target_for("cpu"))
+    executor = Executor(Alone(RankPlan(0, programs, jobs)), scope, device_for("cpu"))
     with in_program_order():
-        (result,) = executor.run([{"x": X}])[RESULT]
+        (result,) = executor.run_to_totals([{"x": X}])[RESULT]
     return result
 
 

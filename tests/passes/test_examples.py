@@ -10,6 +10,7 @@ from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes import new_pass, run_passes
+from paddle_pp_passes.passes.backend import backend_for
 from tests.support.op_listing import NOTES, assert_rewrite, listing
 from tests.support.reference import sgd
 
@@ -83,7 +84,9 @@ def recorded(layout):
     unit = compiler.run([])
     recorder = Recorder(unit)
     run_passes(
-        [*compiler.passes, *unit.target.lowering_passes(range(unit.mesh.pp_degree))], unit, recorder
+        [*compiler.passes, *backend_for(unit.device).lowering_passes(range(unit.mesh.pp_degree))],
+        unit,
+        recorder,
     )
     return recorder
 

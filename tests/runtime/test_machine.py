@@ -12,8 +12,8 @@ import paddle_pp_passes as pp
 from paddle_pp_passes.errors import SetupError
 from paddle_pp_passes.paddle_internals import gloo_timeout, names, prompt_frees
 from paddle_pp_passes.runtime import paddle_trial
+from paddle_pp_passes.runtime.launch import tuning
 from paddle_pp_passes.runtime.paddle_version import check_version
-from paddle_pp_passes.targets.cpu import tuning
 from tests.support.commands import ROOT
 
 AVX2 = "avx2 fma bmi2"
@@ -58,7 +58,7 @@ def test_the_thread_count_that_paddles_import_writes_is_not_the_users(setup, see
         monkeypatch.delenv(name, raising=False)
     script = (
         f"{setup}\nimport paddle\n"
-        "from paddle_pp_passes.targets.cpu.tuning import user_environment\n"
+        "from paddle_pp_passes.runtime.launch.tuning import user_environment\n"
         "print(user_environment().get('OMP_NUM_THREADS'))"
     )
     output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, timeout=120)

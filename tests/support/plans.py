@@ -36,9 +36,10 @@ class Alone:
     def __init__(self, plan, handler=None):
         self.plan, self._handler = plan, handler
 
-    def run_step(self, launch_jobs):
+    def run(self, positions, launch):
         with python_ops.handled_by(lambda kind: getattr(self._handler, kind)()), prompt_frees():
-            launch_jobs(lambda: None)
+            for position in positions:
+                launch(position)
 
 
 def compiler_for(problem, **options):

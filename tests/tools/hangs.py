@@ -8,7 +8,7 @@ import paddle
 from paddle_pp_passes.errors import RunError
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.labels import Label
-from paddle_pp_passes.targets.registry import target_for
+from paddle_pp_passes.runtime.device import device_for
 from tests.support.problems import SMALL_MLP, gpt_problem
 from tools.virtual_gpu import driver
 
@@ -16,7 +16,7 @@ OPTIONS = {"device": "gpu", "pp_degree": 2, "accumulate_steps": 4}
 
 
 def sync_at_each_event(set_attribute=setattr):
-    kind = type(target_for("gpu").new_event())
+    kind = type(device_for("gpu").new_event())
     record = kind.record
     set_attribute(kind, "record", lambda event: (paddle.device.synchronize(), record(event)))
 

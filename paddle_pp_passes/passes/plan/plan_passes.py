@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from paddle_pp_passes.options import PipelineOptions
+from paddle_pp_passes.passes.backend import backend_for
 from paddle_pp_passes.passes.base import Pass
 from paddle_pp_passes.passes.gradients.overlap_all_reduce import OverlapAllReduce
 from paddle_pp_passes.passes.plan.assign_streams import AssignStreams
@@ -11,14 +12,13 @@ from paddle_pp_passes.passes.plan.pair_transfers import PairTransfers
 from paddle_pp_passes.passes.plan.skip_gc import SkipGC
 from paddle_pp_passes.passes.plan.split_jobs import SplitJobs
 from paddle_pp_passes.passes.plan.verify import Verify
-from paddle_pp_passes.targets.registry import target_for
 
 
 def plan_passes(options: PipelineOptions) -> list[Pass]:
     return [
         *([OverlapAllReduce()] if options.mp_degree > 1 else []),
         SplitJobs(),
-        *target_for(options.device).job_passes(),
+        *backend_for(options.device).job_passes(),
         PairTransfers(always=options.stream_sync == "explicit"),
         AssignStreams(stream_sync=options.stream_sync),
         CutSegments(),

@@ -20,13 +20,13 @@ from paddle_pp_passes import errors
 from paddle_pp_passes.errors import PeerError, RunError
 from paddle_pp_passes.runtime.launch import launcher, rank_process, signals
 from paddle_pp_passes.runtime.launch.rank_process import Event, Report, log_file, naming_rank
+from paddle_pp_passes.runtime.launch.tuning import user_environment
 from paddle_pp_passes.runtime.paddle_version import (
     require_paddle,
     require_paddle_installed,
 )
 from paddle_pp_passes.runtime.transport import network
-from paddle_pp_passes.targets.cpu.tuning import user_environment
-from paddle_pp_passes.targets.registry import HOST, target_for
+from paddle_pp_passes.targets.registry import HOST, machine_for
 
 _POLL_SECONDS = 0.05
 # A `PeerError` may be the echo of another rank's failure: how long to wait for that cause.
@@ -42,7 +42,7 @@ _LAUNCHER_VARIABLES = re.compile(
 def check_machine(ranks: int, device: str) -> None:
     """Raise `SetupError` unless this machine can run `ranks` processes on `device`."""
     require_paddle_installed()
-    target_for(device).require(ranks)
+    machine_for(device).require(ranks)
 
 
 def run_ranks(
@@ -102,7 +102,7 @@ def _start_launcher(folder: Path, ranks: int, device: str, log: Path) -> subproc
         for name, value in user_environment().items()
         if not _LAUNCHER_VARIABLES.fullmatch(name)
     }
-    environment |= target_for(device).launch_environment(ranks, environment)
+    environment |= machine_for(device).launch_environment(ranks, environment)
     environment |= network.loopback_environment()
     # Ranks import what this process does, and no stray module of the working folder.
     search_path = filter(None, [sys.path[0] or str(Path.cwd()), environment.get("PYTHONPATH")])

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
+import paddle
+from paddle.base import core
 
 from paddle_pp_passes.ir.distributed.collectives import Reduce
 from paddle_pp_passes.ir.distributed.topology import Ring
@@ -32,3 +34,8 @@ class Transport(Protocol):
 
     def all_gather(self, ring: Ring, part: np.ndarray, whole: np.ndarray) -> Wait:
         """Start to fill `whole` with every member's `part`."""
+
+
+def to_tensor(array: np.ndarray, *, share: bool = False) -> paddle.Tensor:
+    """A CPU tensor with a copy of `array`, or over its memory. Works in any thread and mode."""
+    return core.eager.Tensor(value=array, place=core.CPUPlace(), zero_copy=share)

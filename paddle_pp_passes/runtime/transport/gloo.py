@@ -19,13 +19,12 @@ from paddle.base import core
 from paddle_pp_passes.errors import RunError
 from paddle_pp_passes.ir.distributed.collectives import Reduce
 from paddle_pp_passes.ir.distributed.topology import Ring
-from paddle_pp_passes.runtime.transport.base import Wait
+from paddle_pp_passes.runtime.transport.base import Wait, to_tensor
 from paddle_pp_passes.runtime.transport.gloo_groups import join_patient_group
 from paddle_pp_passes.runtime.transport.messages import Messages, as_bytes
 from paddle_pp_passes.runtime.transport.roll_call import Waiting, roll_call
 from paddle_pp_passes.runtime.transport.star import connect_star
 from paddle_pp_passes.runtime.worker import Worker
-from paddle_pp_passes.targets.cpu.python_ops import to_tensor
 
 _REDUCE_OPS = {
     Reduce.SUM: core.ReduceOp.SUM,

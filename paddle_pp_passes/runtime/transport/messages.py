@@ -15,7 +15,7 @@ import numpy as np
 import paddle
 
 from paddle_pp_passes.ir.distributed.collectives import RECEIVER, SENDER
-from paddle_pp_passes.targets.cpu.python_ops import to_tensor
+from paddle_pp_passes.runtime.transport.base import to_tensor
 
 # A dtype's character, the number of axes, and their sizes: Paddle has at most 9.
 _HEADER_WORDS = 11

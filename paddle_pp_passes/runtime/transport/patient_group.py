@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from paddle.base import core
 
+from paddle_pp_passes.runtime.transport.base import to_tensor
 from paddle_pp_passes.runtime.transport.star import connect_star
-from paddle_pp_passes.targets.cpu.python_ops import to_tensor
 
 
 def patient(group: Any, *, times_out: bool) -> Any:

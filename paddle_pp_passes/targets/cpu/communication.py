@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import paddle
 
 from paddle_pp_passes.ir.distributed.collectives import Reduce
 from paddle_pp_passes.ir.distributed.topology import Rings
-from paddle_pp_passes.targets.cpu.python_ops import to_tensor, view_of
-
-if TYPE_CHECKING:
-    from paddle_pp_passes.runtime.transport.base import Transport, Wait
+from paddle_pp_passes.runtime.transport.base import Transport, Wait, to_tensor
+from paddle_pp_passes.targets.cpu.python_ops import view_of
 
 
 class _Background(NamedTuple):

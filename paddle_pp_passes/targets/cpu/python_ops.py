@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import _C_ops
-from paddle.base import core
 
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.values import Value, dtype_name, numpy_dtype
+from paddle_pp_passes.runtime.transport.base import to_tensor
 
 Handler = Callable[..., paddle.Tensor | None]
 """Takes an op's kind, its constant arguments and its operands; may return its result."""
@@ -83,11 +83,6 @@ def _dispatch(kind: str, constants: tuple[int, ...], tensors: tuple[paddle.Tenso
         _thread.error = error
         return None
     return to_tensor(_NOTHING) if result is None else result
-
-
-def to_tensor(array: np.ndarray, *, share: bool = False) -> paddle.Tensor:
-    """A CPU tensor with a copy of `array`, or over its memory. Works in any thread and mode."""
-    return core.eager.Tensor(value=array, place=core.CPUPlace(), zero_copy=share)
 
 
 def view_of(tensor: paddle.Tensor) -> np.ndarray:

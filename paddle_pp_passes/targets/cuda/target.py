@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import cast
 
 from paddle_pp_passes.errors import SetupError
 from paddle_pp_passes.runtime.paddle_version import require_paddle
-from paddle_pp_passes.targets.base import Communicator, Connection, Event, Target
+from paddle_pp_passes.targets.base import Communicator, Machine, Target
 from paddle_pp_passes.targets.cuda import environment as cuda_environment
 from paddle_pp_passes.targets.cuda import footprint
-
-if TYPE_CHECKING:
-    from paddle_pp_passes.ir.step.plan import RankPlan
-    from paddle_pp_passes.ir.unit import Unit
-    from paddle_pp_passes.options import PipelineOptions
-    from paddle_pp_passes.passes import Pass
-    from paddle_pp_passes.runtime.transport.base import Transport
-    from paddle_pp_passes.runtime.transport.peers import Peers
+from paddle_pp_passes.targets.registry import machine_for
 
 
 class CUDA(Target):
-    """A device that runs the same plans overrides the methods that call CUDA or NCCL."""
-
+    machine = "paddle_pp_passes.targets.cuda.target:CUDAMachine"
+    backend = "paddle_pp_passes.targets.cuda.backend:CUDABackend"
+    device = "paddle_pp_passes.targets.cuda.device:CUDADevice"
     name = "gpu"
     usual_hardware = "a100"
     alignment = 256
@@ -34,49 +28,14 @@ class CUDA(Target):
     launch_queue = footprint.LAUNCH_QUEUE
     float_dtypes = ("float64", "float32", "float16", "bfloat16")
 
-    def job_passes(self) -> list[Pass]:
-        from paddle_pp_passes.targets.cuda.upload import UploadMessages
-
-        return [UploadMessages()]
-
-    def forward_passes(self, options: PipelineOptions) -> list[Pass]:
-        from paddle_pp_passes.targets.cuda.fusions import selection
-
-        present = None if options.hardware else self.compute_capability()
-        return selection.forward_passes(options, present)
-
-    def kernel_passes(self, options: PipelineOptions) -> list[Pass]:
-        from paddle_pp_passes.targets.cuda.fusions import selection
-
-        return selection.kernel_passes(options)
-
-    def accumulation_passes(self, options: PipelineOptions) -> list[Pass]:
-        from paddle_pp_passes.targets.cuda.fusions import selection
-
-        return selection.accumulation_passes(options)
-
-    def compute_capability(self) -> float | None:
-        """That of this machine's GPUs, if it has any."""
-        import paddle
-
-        if not (paddle.is_compiled_with_cuda() and self.device_count()):
-            return None
-        major, minor = paddle.device.cuda.get_device_capability(0)
-        return float(f"{major}.{minor}")
-
     def library_bytes(
         self, communicators: Sequence[Communicator], compute_capability: float | None
     ) -> dict[str, int]:
         nccl = footprint.nccl_bytes(communicators, compute_capability or 0)
         return {"NCCL": nccl, "CUDA's context": footprint.CONTEXT_BYTES}
 
-    def memory_bytes(self) -> int | None:
-        import paddle
 
-        if self.compute_capability() is None:
-            return None
-        return int(paddle.device.cuda.get_device_properties(self.place()).total_memory)
-
+class CUDAMachine(Machine):
     def require(self, ranks: int) -> None:
         require_paddle()
         if (found := self.device_count()) is None:
@@ -104,6 +63,15 @@ class CUDA(Target):
             return None
         return f"{paddle.__version__} {paddle.device.cuda.get_device_name(0)}"
 
+    def compute_capability(self) -> float | None:
+        """That of this machine's GPUs, if it has any."""
+        import paddle
+
+        if not (paddle.is_compiled_with_cuda() and self.device_count()):
+            return None
+        major, minor = paddle.device.cuda.get_device_capability(0)
+        return float(f"{major}.{minor}")
+
     def driver_environment(self, environment: Mapping[str, str]) -> dict[str, str]:
         return cuda_environment.missing_settings(environment)
 
@@ -125,74 +93,6 @@ class CUDA(Target):
         """How the driver loads kernels: EAGER, LAZY, or None if it has not started."""
         return cuda_environment.driver_loading_mode()
 
-    def check_environment(self, unit: Unit) -> None:
-        from paddle_pp_passes.targets.cuda.nccl import queues_needed
 
-        if queues := max(map(queues_needed, unit.plans.values()), default=0):
-            cuda_environment.check_settings(os.environ, self.loading_mode(), queues)
-
-    def placed(self, plan: RankPlan) -> RankPlan:
-        from paddle_pp_passes.targets.cuda.placement import placed
-
-        # A CPU build cannot make a GPU place; it only prints and analyses such a plan.
-        return placed(plan, self.place()) if self.device_count() else plan
-
-    def place(self) -> Any:
-        """The GPU that the launcher chose for this process."""
-        import paddle
-
-        return paddle.set_device(f"gpu:{paddle.distributed.ParallelEnv().device_id}")
-
-    def enter_thread(self, place: Any) -> None:
-        """Make `place` the current device of the calling thread."""
-        from paddle.base import core
-
-        core.CommContextManager.set_device_id(place.get_device_id())
-
-    def create_communicator(self, ring_id: int, members: Sequence[int], rank: int) -> None:
-        """Blocks until all `members` have called it."""
-        from paddle.base import core
-
-        core.CommContextManager.create_nccl_comm_context(
-            core.create_or_get_global_tcp_store(),
-            str(ring_id),
-            members.index(rank),
-            len(members),
-            f"/{members[0]}",  # Tells a ring's groups apart in the store.
-        )
-
-    def connect(
-        self, unit: Unit, peers: Peers, transports: Mapping[int, Transport]
-    ) -> dict[int, Connection]:
-        from paddle_pp_passes.targets.cuda.connection import connect
-
-        return connect(self, unit, peers, list(transports))
-
-    def new_event(self) -> Event:
-        import paddle
-
-        event: Event = paddle.device.Event(enable_timing=True)
-        return event
-
-    def synchronize(self) -> None:
-        import paddle
-
-        paddle.device.synchronize()
-
-    def allocated_bytes(self) -> int:
-        from paddle.base import core
-
-        return int(core.device_memory_stat_current_value("Allocated", self.place().get_device_id()))
-
-    def pool_bytes(self) -> int:
-        from paddle.base import core
-
-        return int(core.device_memory_stat_current_value("Reserved", self.place().get_device_id()))
-
-    def take_peak_bytes(self) -> int:
-        from paddle.base import core
-
-        number = self.place().get_device_id()
-        peak = int(core.device_memory_stat_peak_value("Allocated", number))
-        core.device_memory_stat_reset_peak_value("Allocated", number)
-        return peak
+def cuda_machine() -> CUDAMachine:
+    return cast(CUDAMachine, machine_for(CUDA.name))

@@ -11,7 +11,8 @@ import yaml
 
 from paddle_pp_passes.hardware import Hardware, read_hardware, usual
 from paddle_pp_passes.hardware.measured import processor_name
-from paddle_pp_passes.targets.cpu.tuning import tune_process, usable_cores
+from paddle_pp_passes.runtime.device import device_for
+from paddle_pp_passes.runtime.launch.tuning import tune_process, usable_cores
 from paddle_pp_passes.targets.probe import executor, link
 from paddle_pp_passes.targets.probe.kernels import kernel_rates
 from paddle_pp_passes.targets.registry import target_for
@@ -26,7 +27,7 @@ def measure(device: str) -> Hardware:
     own: dict[str, Any]
     if target_for(device).has_own_memory:
         own = {"name": paddle.device.cuda.get_device_name()}
-        own["memory_bytes"] = target_for(device).memory_bytes()
+        own["memory_bytes"] = device_for(device).memory_bytes()
         base = read_hardware("h100") if "H100" in own["name"] else usual(device)
     else:
         base, own = usual(device), {"name": processor_name(), "cores": usable_cores()}

@@ -13,8 +13,8 @@ import psutil
 from paddle_pp_passes.analysis.memory import MemoryReport, check_limit, judgement
 from paddle_pp_passes.errors import CompileError, MemoryLimitError
 from paddle_pp_passes.options import PipelineOptions
+from paddle_pp_passes.runtime.device import device_for
 from paddle_pp_passes.runtime.launch.rank_process import launched_rank, launched_world_size
-from paddle_pp_passes.targets.registry import target_for
 from paddle_pp_passes.training.data.stream import Arrays
 from paddle_pp_passes.units import format_bytes
 
@@ -30,11 +30,11 @@ def check_job_fits(estimate: Callable[[], MemoryReport], options: PipelineOption
         report = estimate()
     except CompileError as error:  # The plans may run all the same.
         return [f"whether the job fits its memory is not known: {error}"]
-    target = target_for(options.device)
-    if not target.has_own_memory:
+    device = device_for(options.device)
+    if not device.target.has_own_memory:
         check_ranks_fit(report)
     # A description may only stand for the device that is really there.
-    if present := target.memory_bytes():
+    if present := device.memory_bytes():
         report = replace(report, hardware="this machine's GPU", memory_bytes=present)
     if report.memory_bytes is None or report.fits:
         return []

@@ -19,9 +19,9 @@ from paddle_pp_passes.models.registry import IGNORE_INDEX
 from paddle_pp_passes.pipeline import Pipeline
 from paddle_pp_passes.report.timeline import write_timeline
 from paddle_pp_passes.runtime.checkpoint.format import Checkpoint
+from paddle_pp_passes.runtime.device import device_for
 from paddle_pp_passes.runtime.launch.rank_process import Report
 from paddle_pp_passes.runtime.launch.signals import Terminated, deferring_sigterm
-from paddle_pp_passes.targets.registry import target_for
 from paddle_pp_passes.training.data.datasets import load_data
 from paddle_pp_passes.training.data.stream import Arrays, SampleStream
 from paddle_pp_passes.training.job import build_job
@@ -53,7 +53,7 @@ class _Trainer:
         self._config = config = request.config
         self._output = OutputFolder(request.output)
         self._report = report
-        self._target = target_for(config.Global.device)
+        self._device = device_for(config.Global.device)
         self._dashboards: Dashboards | None = None
         self._sigterm = threading.Event()
         self._is_stopping = False
@@ -132,13 +132,13 @@ class _Trainer:
 
     def _exchange_news(self) -> int:
         """Agree on whether any rank has had a SIGTERM. Returns the fullest rank's peak memory."""
-        news = self._peers.gather([self._sigterm.is_set(), self._target.take_peak_bytes()])
+        news = self._peers.gather([self._sigterm.is_set(), self._device.take_peak_bytes()])
         self._is_stopping = any(has_sigterm for has_sigterm, _ in news)
         return int(max(peak for _, peak in news))
 
     def _train_step(self) -> dict[str, float]:
         config, step = self._config, self._steps_done + 1
-        self._target.take_peak_bytes()
+        self._device.take_peak_bytes()
         started = time.perf_counter()
         learning_rate = self._job.lr_schedule()
         loss = self._pipe.step(*self._own_share(self._data.train, self._samples_seen))

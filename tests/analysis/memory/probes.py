@@ -11,6 +11,7 @@ from paddle_pp_passes.analysis.memory.buffers import RankBuffers
 from paddle_pp_passes.analysis.memory.shapes import Shapes
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.labels import Label
+from paddle_pp_passes.runtime.device import device_for
 from paddle_pp_passes.runtime.executor import Executor, in_program_order
 from paddle_pp_passes.runtime.states import StateStore
 from paddle_pp_passes.targets.cpu import python_ops
@@ -83,8 +84,11 @@ def _run_with_probes(unit, plan, x):
         if ops.feed_name(op) == "@seeds":
             feeds["@seeds"] = np.ones(op.result(0).shape, np.int32)
     with in_program_order():
-        executor = Executor(Alone(replace(plan, programs=programs), readings), store.scope, CPU)
-        executor.run([feeds])
+        executor = Executor(
+            Alone(replace(plan, programs=programs), readings), store.scope, device_for("cpu")
+        )
+        executor.run_to_totals([feeds])
+        executor.update()
     executor.close()
     store.release()
     return readings

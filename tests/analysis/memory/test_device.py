@@ -16,6 +16,7 @@ from paddle_pp_passes.hardware import read_hardware
 from paddle_pp_passes.ir.distributed.topology import Mesh, Rings
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.targets.cuda import footprint
+from paddle_pp_passes.targets.cuda.device import CUDADevice
 from paddle_pp_passes.targets.cuda.target import CUDA
 from paddle_pp_passes.training.trainer.capacity import check_job_fits
 from tests.support import problems
@@ -132,9 +133,9 @@ def test_training_is_refused_for_its_tensors_and_warned_of_the_rest(report):
 
 
 def test_the_gpu_that_is_there_counts_and_not_its_stand_in(report, monkeypatch):
-    monkeypatch.setattr(CUDA, "memory_bytes", lambda _: report.reserved_bytes)
+    monkeypatch.setattr(CUDADevice, "memory_bytes", lambda _: report.reserved_bytes)
     assert check_job_fits(lambda: replace(report, memory_bytes=1024), ON_GPU) == []
-    monkeypatch.setattr(CUDA, "memory_bytes", lambda _: 1024)
+    monkeypatch.setattr(CUDADevice, "memory_bytes", lambda _: 1024)
     with pytest.raises(MemoryLimitError, match="this machine's GPU"):
         check_job_fits(lambda: report, ON_GPU)
 

@@ -16,7 +16,8 @@ from safetensors.numpy import load_file
 
 import paddle_pp_passes as pp
 from paddle_pp_passes.runtime.checkpoint.format import MANIFEST, Checkpoint
-from paddle_pp_passes.targets.registry import HOST, target_for
+from paddle_pp_passes.runtime.device import device_for
+from paddle_pp_passes.targets.registry import HOST
 from tests.support.problems import SMALL_CONVNET, SMALL_GPT, SMALL_MLP, gpt_problem
 from tests.support.reference import assert_same_weights, clipped_adamw, sgd, weights_of
 
@@ -204,7 +205,7 @@ def test_files_follow_the_umask(saved, tmp_path):
 
 
 def test_one_tensor_at_a_time_is_in_memory(tmp_path):
-    width, count, host = 512, 4, target_for(HOST)
+    width, count, host = 512, 4, device_for(HOST)
     model = paddle.nn.Sequential(*(paddle.nn.Linear(width, width) for _ in range(count)))
     optimizer = paddle.optimizer.Adam(parameters=model.parameters())
     spec = [paddle.static.InputSpec([1, width])]

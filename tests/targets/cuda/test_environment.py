@@ -1,18 +1,20 @@
 """The driver's settings: given to ranks, and refused where they could deadlock a plan."""
 
 import os
+from unittest import mock
 
 import paddle
 import pytest
 
 from paddle_pp_passes.errors import SetupError
+from paddle_pp_passes.targets.cuda import device
 from paddle_pp_passes.targets.cuda.environment import CONNECTIONS, LOADING, NCCL_SETTINGS, SETTINGS
-from paddle_pp_passes.targets.cuda.target import CUDA
+from paddle_pp_passes.targets.cuda.target import CUDA, CUDAMachine
 from tests.support.plans import gpu_unit
 from tests.support.problems import SMALL_MLP
 
 
-class Machine(CUDA):
+class Machine(CUDAMachine):
     def __init__(self, started_as=None):
         self._mode = started_as
 
@@ -21,6 +23,10 @@ class Machine(CUDA):
 
     def device_count(self):
         return 8
+
+    def check_environment(self, unit):
+        with mock.patch.object(device, "cuda_machine", lambda: self):
+            device.CUDADevice(CUDA()).check_environment(unit)
 
 
 @pytest.fixture(autouse=True)

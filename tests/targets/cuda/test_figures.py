@@ -9,7 +9,7 @@ from paddle.static import InputSpec
 import paddle_pp_passes as pp
 from paddle_pp_passes.models.gpt import GPT, GPTConfig
 from paddle_pp_passes.models.llama import Llama, LlamaConfig
-from paddle_pp_passes.targets.registry import target_for
+from paddle_pp_passes.runtime.device import device_for
 from tests.support import gpu_report
 from tests.support.reference import clipped_adamw
 from tools.virtual_gpu import driver
@@ -37,7 +37,7 @@ def on(gpus, model, name, **options):
 )
 def test_a_job(model, name, options):
     gc.collect()
-    left = target_for("gpu").allocated_bytes()  # By earlier tests.
+    left = device_for("gpu").allocated_bytes()  # By earlier tests.
     sizes = VIRTUAL if driver.is_active() else REAL
     layer, spec = MODELS[model](*sizes), [InputSpec([1, sizes[-1]], "int64")] * 2
     options = {

@@ -1,0 +1,45 @@
+"""Which of the GPU's passes a job's options ask for."""
+
+from __future__ import annotations
+
+from paddle_pp_passes.options import PipelineOptions
+from paddle_pp_passes.passes.backend import Backend
+from paddle_pp_passes.passes.base import Pass
+from paddle_pp_passes.targets.cuda.fusions.backward import FuseBiases, KeepSeedsOnHost
+from paddle_pp_passes.targets.cuda.fusions.embeddings import AddEmbeddingRows
+from paddle_pp_passes.targets.cuda.fusions.forward import FuseForward
+from paddle_pp_passes.targets.cuda.fusions.keep_limits import KeepLimits
+from paddle_pp_passes.targets.cuda.fusions.packing import PackProducts
+from paddle_pp_passes.targets.cuda.fusions.weight_gradients import FuseWeightGradients
+from paddle_pp_passes.targets.cuda.target import cuda_machine
+from paddle_pp_passes.targets.cuda.upload import UploadMessages
+
+
+class CUDABackend(Backend):
+    def forward_passes(self, options: PipelineOptions) -> list[Pass]:
+        fuse = FuseForward(
+            flash_attention=options.flash_attention,
+            fusions=options.fusions,
+            mix_precision=options.mix_precision,
+            compute_capability=None if options.hardware else cuda_machine().compute_capability(),
+        )
+        return [*([fuse] if options.fused_kernels else []), KeepLimits()]
+
+    def kernel_passes(self, options: PipelineOptions) -> list[Pass]:
+        fusions, gathers = options.fusions, options.effective_sharding_stage == 3
+        packing = PackProducts(always=bool(fusions.packed_products), gathers_weights=gathers)
+        return [
+            *([FuseBiases(gathers_weights=gathers)] if fusions.bias else []),
+            *([] if fusions.packed_products is False else [packing]),
+            KeepSeedsOnHost(),  # The model may call flash attention itself.
+        ]
+
+    def accumulation_passes(self, options: PipelineOptions) -> list[Pass]:
+        in_place = options.effective_sharding_stage < 2
+        products = (
+            [FuseWeightGradients(in_place=in_place)] if options.fusions.weight_gradient else []
+        )
+        return [*products, AddEmbeddingRows(in_place=in_place)]
+
+    def job_passes(self) -> list[Pass]:
+        return [UploadMessages()]
