@@ -126,11 +126,11 @@ class Pipeline:
 
     def evaluate(self, /, *batch: object, **named: object) -> float:
         """The loss in eval mode, with no backward."""
-        unit = self._forward_unit(None)
-        feeds = self._begin("evaluate", unit, lambda: self._batches.cut(batch, named))
-        totals = self._runner.run(unit, feeds).totals
-        del totals[state.GRAD_NORM]
-        return self._record(totals)
+        return self._evaluate(lambda: self._batches.cut(batch, named))
+
+    def evaluate_microbatches(self, microbatches: Sequence[Arguments]) -> float:
+        """`evaluate` on what `step_microbatches` takes."""
+        return self._evaluate(lambda: self._batches.take(microbatches))
 
     def predict(self, /, *batch: object, **named: object) -> Any:
         """The model's output in eval mode, for this replica's whole batch. Labels are optional."""
@@ -250,6 +250,12 @@ class Pipeline:
         runner.steps_done += 1
         return loss
 
+    def _evaluate(self, cut: _Cut) -> float:
+        unit = self._forward_unit(None)
+        totals = self._runner.run(unit, self._begin("evaluate", unit, cut)).totals
+        del totals[state.GRAD_NORM]
+        return self._record(totals)
+
     def _record(self, totals: dict[str, float]) -> float:
         if totals.pop(state.COUNT_FRACTION, 0) and not self._has_warned_of_count:
             self._has_warned_of_count = True
@@ -257,7 +263,7 @@ class Pipeline:
                 "the model returns a pair, which is read as (loss_sum, count), but that count is "
                 "not whole. If it is a metric, return {'loss': …, 'accuracy': …}; if it is meant, "
                 "{'loss': …, 'count': …}",
-                stacklevel=3 + (state.GRAD_NORM in totals),
+                stacklevel=4,
             )
         self._metrics = totals
         return totals["loss"]

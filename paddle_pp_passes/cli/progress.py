@@ -36,9 +36,9 @@ class TrainingDisplay:
             refresh_per_second=4,
             transient=True,
         )
-        self._task = self._bar.add_task("starting", total=config.Engine.max_steps)
+        self._task = self._bar.add_task("starting", total=None)
         self._output = ""
-        self._steps_done = 0
+        self._steps_done = self._last_step = 0
         self._losses: list[float] = []  # the first and the latest
         self._step_seconds: collections.deque[float] = collections.deque(maxlen=_STEPS_AVERAGED)
 
@@ -60,7 +60,8 @@ class TrainingDisplay:
         elif kind == "status":
             self._bar.update(self._task, description=event["text"])
         elif kind == "training":
-            self._steps_done = event["steps_done"]
+            self._steps_done, self._last_step = event["steps_done"], event["last_step"]
+            self._bar.update(self._task, total=self._last_step)
             self._bar.update(self._task, completed=self._steps_done, description="first step")
         elif kind == "step":
             self._show_step(event["metrics"])
@@ -81,9 +82,10 @@ class TrainingDisplay:
 
     def show_summary(self) -> None:
         if not self._losses:
+            key = "num_train_epochs" if self._config.Engine.counts_epochs else "max_steps"
             self._print(
                 f"Nothing to do: the checkpoint is at step {self._steps_done}. "
-                "Raise Engine.max_steps to train on."
+                f"Raise Engine.{key} to train on."
             )
             return
         self._print(
@@ -113,7 +115,7 @@ class TrainingDisplay:
         self._losses[1:] = [metrics["loss"]]
         self._step_seconds.append(metrics["step_seconds"])
         # The median, because the first step also builds the executor.
-        seconds_left = (engine.max_steps - step) * statistics.median_low(self._step_seconds)
+        seconds_left = (self._last_step - step) * statistics.median_low(self._step_seconds)
         unit = "tokens" if "tokens_per_second" in metrics else "samples"
         text = (
             f"loss {metrics['loss']:.4f}  {metrics[f'{unit}_per_second']:,.0f} {unit}/s  "
@@ -123,6 +125,6 @@ class TrainingDisplay:
         if "eval_loss_before" in metrics:
             self._print(f"before training: held-out loss {metrics['eval_loss_before']:.4f}")
         if not self._console.is_terminal and step % engine.logging_freq == 0:
-            self._print(f"step {step}/{engine.max_steps}  {text}")
+            self._print(f"step {step}/{self._last_step}  {text}")
         if "eval_loss" in metrics:
             self._print(f"step {step}: held-out loss {metrics['eval_loss']:.4f}")

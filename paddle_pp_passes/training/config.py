@@ -31,7 +31,7 @@ SMALL_JOB = Path(__file__).with_name("small_job.yaml")
 # PaddleFleetX's modules, and whether their files count sharding on top of dp_degree.
 _SHARDING_MULTIPLIES = {"GPTModule": True, "GPTModuleAuto": False}
 # The files of PaddleFleetX's examples/ have the engine's keys under Global.
-_ENGINE_KEYS = (*EngineSection.model_fields, "num_train_epochs", "test_iters")
+_ENGINE_KEYS = (*EngineSection.model_fields, "test_iters")
 _ALIASES = {f"Global.{name}": f"Engine.{name}" for name in _ENGINE_KEYS}
 
 _Section = TypeVar("_Section", bound=Section)

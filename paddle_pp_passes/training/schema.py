@@ -8,13 +8,12 @@ from __future__ import annotations
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from paddle_pp_passes.models import registry
 from paddle_pp_passes.options import (
     Count,
     Fusions,
-    Index,
     Integer,
     MixedPrecision,
     PipelineOptions,
@@ -74,17 +73,22 @@ def _as_list(value: Any) -> Any:
 
 class EngineSection(Section):
     max_steps: Count = 100
+    num_train_epochs: Annotated[Positive, Field(le=1e6)] | None = None
     accumulate_steps: Count | None = None
     logging_freq: Count = 1
     eval_freq: Annotated[Integer, Field(ge=-1)] = -1
-    eval_iters: Index = 10
+    eval_iters: Annotated[Integer, Field(ge=-1)] = 10
     log_to: Annotated[tuple[Dashboard, ...], BeforeValidator(_as_list)] = ()
     mix_precision: MixPrecisionSection = MixPrecisionSection()
     save_load: SaveLoadSection = SaveLoadSection()
 
     @property
     def evaluates(self) -> bool:
-        return self.eval_freq > 0 and self.eval_iters > 0
+        return self.eval_freq > 0 and self.eval_iters != 0
+
+    @property
+    def counts_epochs(self) -> bool:
+        return self.num_train_epochs is not None and "max_steps" not in self.model_fields_set
 
 
 class SampleSpec(Section):
@@ -129,6 +133,7 @@ class ModelSection(OptionSection):
     pretrained: str | None = None
     from_scratch: bool = False
     lora: Annotated[LoRASection | None, BeforeValidator(_switch)] = None
+    tokenizer: str | None = None
     factory: FactoryName | None = None
     args: Arguments = Field(default_factory=dict)
     input_spec: tuple[SampleSpec, ...] | None = None
@@ -177,8 +182,26 @@ class ModelSection(OptionSection):
         return self
 
 
+class WeightedPath(Section):
+    path: str
+    weight: NonNegative | None = None
+
+
+def _bare_path(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
+Paths = Annotated[
+    Annotated[str, Tag("path")]
+    | Annotated[tuple[Annotated[WeightedPath, BeforeValidator(_bare_path)], ...], Tag("list")],
+    Discriminator(lambda value: "list" if isinstance(value, list | tuple | dict) else "path"),
+]
+
+
 class DatasetSection(Section):
-    input_dir: str | None = None
+    input_dir: Paths | None = None
+    samples_per_epoch: Count | Literal["first_exhausted", "all_exhausted"] | None = None
+    columns: dict[str, str] = Field(default_factory=dict)
     encoding: str = "utf-8"
     chat_template: str | None = None
     max_seq_len: Size | None = None
@@ -187,8 +210,27 @@ class DatasetSection(Section):
     args: Arguments = Field(default_factory=dict)
     split: Annotated[tuple[NonNegative, ...], Field(min_length=2, max_length=3)] | None = None
 
+    @property
+    def paths(self) -> list[str]:
+        """Without those of weight 0."""
+        if isinstance(self.input_dir, str):
+            return [self.input_dir]
+        return [each.path for each in self.input_dir or () if each.weight != 0]
+
+    @property
+    def weights(self) -> list[float] | None:
+        """Of `paths`; None if they are only joined."""
+        listed = self.input_dir if isinstance(self.input_dir, tuple) else ()
+        if all(each.weight is None for each in listed):
+            return None
+        return [each.weight or 1.0 for each in listed if each.weight != 0]
+
     @model_validator(mode="after")
     def _check(self) -> DatasetSection:
+        if self.input_dir is not None and not self.paths:
+            raise ValueError("input_dir needs a path whose weight is above 0")
+        if self.samples_per_epoch and not self.weights:
+            raise ValueError("samples_per_epoch is for an input_dir with weights")
         if self.factory and self.input_dir:
             raise ValueError("set either factory or input_dir, not both")
         if self.args and not self.factory:

@@ -15,7 +15,7 @@ _CHANGE_MEMORY = {
     "Distributed.sharding.sharding_offload": "optimizer state would move to the host",
 }
 _LEAVE_MEMORY = {
-    "Engine": "num_train_epochs test_iters",
+    "Engine": "test_iters",
     "Engine.mix_precision": "use_fp16_guard",
     "Engine.save_load": "save_epoch",
     "Model": "scale_qk_by_layer_num type_vocab_size",
@@ -92,6 +92,8 @@ def _overruled_keys(config: JobConfig) -> list[str]:
         if names := [name for name in keys if name in model.model_fields_set]:
             source = "factory" if model.factory else "pretrained"
             lines.append(f"Model: {', '.join(names)} (the model comes from Model.{source})")
+    if config.Engine.num_train_epochs and not config.Engine.counts_epochs:
+        lines.append("Engine: num_train_epochs (max_steps is set)")
     if names := lr.keys_of_other_schedules:
         lines.append(f"Optimizer.lr: {', '.join(names)} (the schedule is {lr.name})")
     if sharding.sharding_degree == 1 and sharding.sharding_stage > 1:

@@ -9,6 +9,7 @@ from typing import Any
 
 from paddle_pp_passes.errors import DataError
 from paddle_pp_passes.models.registry import IGNORE_INDEX
+from paddle_pp_passes.training.data.blend import Blend, Joined
 from paddle_pp_passes.training.data.sources import open_files
 from paddle_pp_passes.training.data.stream import Arrays, Dataset, SampleStream, Source, as_arrays
 from paddle_pp_passes.training.factories import call_factory
@@ -25,13 +26,11 @@ class JobData:
     held_out: SampleStream | None
     tokens_per_sample: int | None
     sources: tuple[Source, ...]
-    """That of training, and that of evaluation if it has its own."""
+    """Those of training, and then those of evaluation if it has its own."""
     identity: str
     """Differs if a position in `train` would mean other samples, at the same seed."""
-
-    @property
-    def is_padded(self) -> bool:
-        return any(source.kind == "chats" for source in self.sources)
+    is_padded: bool
+    """Whether the model is given labels to ignore."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -42,28 +41,63 @@ class JobData:
 def load_data(config: JobConfig) -> JobData:
     """Open a job's training data and, if it evaluates, data that training never sees."""
     train, other = config.Data.Train.dataset, config.Data.Eval.dataset
-    sources = tuple(_open(config, section, part) for part, section in _sections(config).items())
-    evaluates, has_own_source = config.Engine.evaluates, len(sources) > 1
-    holds_out = evaluates and not has_own_source
-
-    def stream(source: Source, part: range) -> SampleStream:
-        listed = source.kind in ("text", "factory")
-        return SampleStream(source.dataset, part, config.Global.seed, listed=listed)
-
+    opened = {part: _open(config, section, part) for part, section in _sections(config).items()}
+    holds_out = config.Engine.evaluates and "Eval" not in opened
     split = train.split or ((other.split or _SPLIT_FOR_EVALUATION) if holds_out else (1.0, 0.0))
-    train_part, held_out_part = _cut(len(sources[0].dataset), split)
-    if has_own_source:
-        count = len(sources[1].dataset)
-        held_out_part = _cut(count, other.split)[1] if other.split else range(count)
-    if evaluates and not held_out_part:
+
+    streams, identities = [], []
+    for number, source in enumerate(opened["Train"]):
+        part = _cut(len(source.dataset), split)[0]
+        streams.append(_stream(config, source, part, number))
+        identities.append(f"{source.identity}, {len(part)} samples for training")
+    identity = "; ".join(identities)
+    if train.weights:
+        stream: SampleStream = Blend(streams, train.weights, train.samples_per_epoch)
+        identity += f"; weights {train.weights}"
+    else:
+        stream = _concatenated(config, streams)
+
+    held_out = None
+    if config.Engine.evaluates:
+        held_out = _held_out(
+            config, opened.get("Eval", opened["Train"]), split if holds_out else None
+        )
+    sources = tuple(source for each in opened.values() for source in each)
+    has_factory = config.Model.factory or any(source.kind == "factory" for source in sources)
+    is_padded = any(source.kind == "chats" for source in sources)
+    is_padded |= config.Engine.counts_epochs and not has_factory  # the last batch is filled up
+    tokens_per_sample = None if train.factory else config.sequence_length
+    return JobData(stream, held_out, tokens_per_sample, sources, identity, is_padded)
+
+
+def _held_out(
+    config: JobConfig, sources: list[Source], split: tuple[float, ...] | None
+) -> SampleStream:
+    """Each sample is in it once, whatever the weight of its source."""
+    split, streams = split or config.Data.Eval.dataset.split, []
+    for source in sources:
+        count = len(source.dataset)
+        if part := _cut(count, split)[1] if split else range(count):
+            streams.append(_stream(config, source, part))
+    if not streams:
         raise DataError(
             "no sample is left for evaluation; give more data, raise the second number of "
             "the dataset's split, or leave Engine.eval_freq empty"
         )
-    held_out = stream(sources[-1], held_out_part) if evaluates else None
-    tokens_per_sample = None if train.factory else config.sequence_length
-    identity = f"{sources[0].identity}, {len(train_part)} samples for training"
-    return JobData(stream(sources[0], train_part), held_out, tokens_per_sample, sources, identity)
+    return _concatenated(config, streams)
+
+
+def _stream(config: JobConfig, source: Source, part: range, number: int = 0) -> SampleStream:
+    """Sources of one size get orders of their own by their `number`."""
+    listed = source.kind in ("text", "factory")
+    return SampleStream(source.dataset, part, config.Global.seed + number, listed=listed)
+
+
+def _concatenated(config: JobConfig, streams: list[SampleStream]) -> SampleStream:
+    if len(streams) == 1:
+        return streams[0]
+    joined = Joined(streams)
+    return SampleStream(joined, range(len(joined)), config.Global.seed, listed=False)
 
 
 def prepare_data(config: JobConfig, tell: Tell) -> None:
@@ -74,7 +108,7 @@ def prepare_data(config: JobConfig, tell: Tell) -> None:
 
 
 def first_sample(config: JobConfig) -> Arrays:
-    return as_arrays(_open(config, config.Data.Train.dataset, "Train").dataset[0])
+    return as_arrays(_open(config, config.Data.Train.dataset, "Train")[0].dataset[0])
 
 
 def _sections(config: JobConfig) -> dict[str, DatasetSection]:
@@ -97,11 +131,11 @@ def _cut(count: int, split: tuple[float, ...]) -> tuple[range, range]:
 
 def _open(
     config: JobConfig, section: DatasetSection, part: str, tell: Tell = lambda _: None
-) -> Source:
+) -> list[Source]:
     key = f"Data.{part}.dataset"
     if not section.factory:
         try:
-            return open_files(config, section, tell)
+            return [open_files(config, section, path, tell) for path in section.paths or [None]]
         except DataError as error:
             raise DataError(f"{key}.input_dir: {error}") from None
     key += ".factory"
@@ -113,4 +147,4 @@ def _open(
         )
     if len(dataset) == 0:
         raise DataError(f"{key}: {section.factory} returned no samples")
-    return Source(dataset, "factory", section.factory)
+    return [Source(dataset, "factory", section.factory)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -30,6 +30,11 @@ class TokenWindows:
         start = (index - self._starts[number]) * self._length
         window = self.read(number, start, self._length + 1).astype(np.int64)
         return window[:-1], window[1:]
+
+    unpadded = __getitem__
+
+    def lengths(self, indices: Sequence[int]) -> np.ndarray:
+        return np.full(len(indices), self._length, np.int64)
 
     def read(self, number: int, start: int, count: int) -> np.ndarray:
         """Part of an array, checked: a large corpus cannot be searched before the job starts."""
@@ -57,7 +62,21 @@ class Conversations:
         return len(self._ends)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        stored = self._tokens[self._ends[index - 1] if index else 0 : self._ends[index]]
-        stored = np.pad(stored, (0, self._length + 1 - len(stored)), constant_values=~0)
-        tokens = np.where(stored < 0, ~stored, stored).astype(np.int64)
-        return tokens[:-1], np.where(stored < 0, IGNORE_INDEX, tokens)[1:]
+        stored = self._stored(index)
+        return _sample(np.pad(stored, (0, self._length + 1 - len(stored)), constant_values=~0))
+
+    def unpadded(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        return _sample(self._stored(index))
+
+    def lengths(self, indices: Sequence[int]) -> np.ndarray:
+        """Of the unpadded samples. No token is read."""
+        at = np.asarray(indices, np.int64)
+        return np.asarray(self._ends[at] - np.where(at > 0, self._ends[at - 1], 0) - 1)
+
+    def _stored(self, index: int) -> np.ndarray:
+        return self._tokens[self._ends[index - 1] if index else 0 : self._ends[index]]
+
+
+def _sample(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    tokens = np.where(stored < 0, ~stored, stored).astype(np.int64)
+    return tokens[:-1], np.where(stored < 0, IGNORE_INDEX, tokens)[1:]

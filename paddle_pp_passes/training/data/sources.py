@@ -21,9 +21,11 @@ _FILE_MANAGER_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 _TOKENS_CHECKED_FIRST = 2**21
 
 
-def open_files(config: JobConfig, section: DatasetSection, tell: Callable[[str], None]) -> Source:
-    """`tell` is called before work that may take long."""
-    path = Path(section.input_dir).expanduser() if section.input_dir else None
+def open_files(
+    config: JobConfig, section: DatasetSection, name: str | None, tell: Callable[[str], None]
+) -> Source:
+    """`name` is one of the section's paths. `tell` is called before work that may take long."""
+    path = Path(name).expanduser() if name else None
     try:
         files = list(_files(path)) if path else []
         if path and (corpora := tokenized.find_corpora(path, files)):

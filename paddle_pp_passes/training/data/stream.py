@@ -46,20 +46,25 @@ class SampleStream:
     """
 
     def __init__(self, dataset: Dataset, part: range, seed: int, *, listed: bool = True) -> None:
-        self._dataset = dataset
-        self._part = part
+        self.dataset = dataset
+        self.part = part
+        self.epoch_length = len(part)
         self._seed = seed
         self._listed = listed or len(part) <= MOST_LISTED
         self._epoch = -1
         self._order = np.empty(0, np.int64)
 
+    def indices(self, position: int, count: int) -> list[int]:
+        """Into `dataset`, of the samples from `position` on."""
+        return [self._index_at(position + offset) for offset in range(count)]
+
     def batch(self, position: int, size: int) -> Arrays:
         """The `size` samples from `position` on, stacked along a new first axis."""
-        indices = [self._index_at(position + offset) for offset in range(size)]
+        indices = self.indices(position, size)
         samples = []
         for place, index in enumerate(indices, position):
             seed_global_generators(self._seed, place)  # a dataset may augment at random
-            samples.append(as_arrays(self._dataset[index]))
+            samples.append(as_arrays(self.dataset[index]))
         shapes = [[array.shape for array in sample] for sample in samples]
         for index, shape in zip(indices, shapes, strict=True):
             if shape != shapes[0]:
@@ -70,15 +75,15 @@ class SampleStream:
         return tuple(np.stack(column) for column in zip(*samples, strict=True))
 
     def _index_at(self, position: int) -> int:
-        count = len(self._part)
+        count = len(self.part)
         epoch, offset = divmod(position, count)
         if not self._listed:
-            return self._part[shuffled_index(offset, count, f"{self._seed},{epoch}")]
+            return self.part[shuffled_index(offset, count, f"{self._seed},{epoch}")]
         if epoch != self._epoch:
             self._epoch, self._order = epoch, np.arange(count, dtype=np.min_scalar_type(count))
             # RandomState, unlike Generator, gives the same order in every NumPy release.
             np.random.RandomState(np.random.MT19937([self._seed, epoch])).shuffle(self._order)
-        return self._part[self._order[offset]]
+        return self.part[self._order[offset]]
 
 
 def shuffled_index(index: int, count: int, key: str) -> int:

@@ -23,6 +23,7 @@ _MAY_DIFFER = (
     "input_dir",
     "chat_template",
     "pretrained",
+    "tokenizer",
     "schedule_mode",
     "args",
 )

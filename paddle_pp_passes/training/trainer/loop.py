@@ -15,20 +15,21 @@ import numpy as np
 import paddle
 
 from paddle_pp_passes.errors import CheckpointError, RunError
-from paddle_pp_passes.models.registry import IGNORE_INDEX
-from paddle_pp_passes.pipeline import Pipeline
 from paddle_pp_passes.report.timeline import write_timeline
 from paddle_pp_passes.runtime.checkpoint.format import Checkpoint
 from paddle_pp_passes.runtime.device import device_for
 from paddle_pp_passes.runtime.launch.rank_process import Report
 from paddle_pp_passes.runtime.launch.signals import Terminated, deferring_sigterm
+from paddle_pp_passes.training.config import update_config
 from paddle_pp_passes.training.data.datasets import load_data
-from paddle_pp_passes.training.data.stream import Arrays, SampleStream
+from paddle_pp_passes.training.data.epochs import Steps
+from paddle_pp_passes.training.data.stream import SampleStream
 from paddle_pp_passes.training.job import build_job
 from paddle_pp_passes.training.output import OutputFolder
 from paddle_pp_passes.training.trainer import capacity, resume
 from paddle_pp_passes.training.trainer.agreement import check_same_job, telling_other_machines
 from paddle_pp_passes.training.trainer.dashboards import Dashboards
+from paddle_pp_passes.training.trainer.feeding import Feeder
 from paddle_pp_passes.training.trainer.request import RunRequest
 
 # The first step also builds the executor, so a later one is traced where the run has one.
@@ -68,13 +69,17 @@ class _Trainer:
             self._data = data = load_data(config)
             first_samples = data.train.batch(start[1], min(config.local_batch_size, _COMPARED))
             capacity.check_batch_fits(first_samples, config.local_batch_size)
-            self._job = job = build_job(config)
+            self._steps = Steps(config, data.train.epoch_length)
+            self._last = self._steps.last(*start)
+            # The learning rate's schedule spans the run, whose length the data may decide.
+            self._job = job = build_job(update_config(config, {"Engine.max_steps": self._last}))
             self._description = resume.describe_job(config, job.model, data)
             warnings = [warning for source in data.sources for warning in source.warnings]
             if checkpoint:
                 warnings += resume.check_resume(checkpoint, config, self._description)
         facts = {
             "the step to start from": self._steps_done,
+            "the last step": self._last,
             "--trace": request.trace is not None,
             "the checksum of the first batch": [zlib.crc32(a.tobytes()) for a in first_samples],
         }
@@ -82,10 +87,9 @@ class _Trainer:
         for warning in warnings:
             self._announce("warning", text=warning)
         report({"kind": "status", "text": "compiling"})
-        options: dict[str, Any] = job.keywords | data.options
-        options["record_times"] = request.trace is not None
-        self._pipe = Pipeline(job.model, job.optimizer, job.input_spec, **options)
-        for warning in capacity.check_job_fits(self._pipe.estimate_memory, job.options):
+        self._feeder = Feeder(config, data, job, start[1], record_times=request.trace is not None)
+        self._pipe = self._feeder.pipe
+        for warning in capacity.check_job_fits(self._feeder.estimate_memory, job.options):
             self._announce("warning", text=warning)
 
     def run(self) -> None:
@@ -94,25 +98,25 @@ class _Trainer:
         if request.resume_from:
             self._pipe.load(request.resume_from)
             self._job.lr_schedule.step(start)  # the job's schedule may have been changed
-        self._announce("training", steps_done=start)
+        self._announce("training", steps_done=start, last_step=self._last)
         baseline = {"eval_loss_before": self._evaluate(held_out)} if held_out and not start else {}
         with deferring_sigterm(engine.save_load.grace_seconds) as self._sigterm:
             try:
-                while self._steps_done < engine.max_steps and not self._is_stopping:
+                while self._steps_done < self._last and not self._is_stopping:
                     self._step(start, baseline if self._steps_done == 0 else {})
             finally:
                 if self._dashboards:
                     self._dashboards.close()
             self._peers.gather(None)  # a launcher kills the others once one rank has left
             self._pipe.close()
-        if self._steps_done < engine.max_steps:
+        if self._steps_done < self._last:
             raise Terminated
 
     def _step(self, start: int, baseline: dict[str, float]) -> None:
         """One step of a run that began after step `start`, and all that is due after it."""
         request, engine, held_out = self._request, self._config.Engine, self._data.held_out
         metrics = self._train_step() | baseline
-        step, last = self._steps_done, engine.max_steps
+        step, last = self._steps_done, self._last
         if step == start + 1 and self._peers.rank == 0:  # only a run that works replaces results
             with _writing(self._output.path):
                 self._output.begin(self._config.to_yaml(), request.resume_from, start)
@@ -137,19 +141,19 @@ class _Trainer:
         return int(max(peak for _, peak in news))
 
     def _train_step(self) -> dict[str, float]:
-        config, step = self._config, self._steps_done + 1
         self._device.take_peak_bytes()
+        step, count = self._steps_done + 1, self._steps.samples_at(self._samples_seen)
         started = time.perf_counter()
         learning_rate = self._job.lr_schedule()
-        loss = self._pipe.step(*self._own_share(self._data.train, self._samples_seen))
+        loss = self._feeder.step(self._data.train, self._samples_seen, count)
         _check_finite(loss, "the loss", step)
         self._job.lr_schedule.step()
         seconds = time.perf_counter() - started
         self._steps_done = step
-        self._samples_seen += config.global_batch_size
+        self._samples_seen += count
 
         metrics = {"step": step, "loss": loss, "step_seconds": seconds, "lr": learning_rate}
-        rate = config.global_batch_size / seconds
+        rate = count / seconds
         if self._data.tokens_per_sample is None:
             metrics["samples_per_second"] = rate
         else:
@@ -160,30 +164,20 @@ class _Trainer:
         return metrics
 
     def _evaluate(self, held_out: SampleStream) -> float:
-        """Always on the same samples, so that evaluations can be compared."""
+        """Always on the same samples, so that evaluations can be compared, and on each once."""
+        size, iterations = self._config.global_batch_size, self._config.Engine.eval_iters
+        end = min(held_out.epoch_length, iterations * size if iterations > 0 else math.inf)
         losses, weights = [], []
-        for iteration in range(self._config.Engine.eval_iters):
+        for position in range(0, int(end), size):
             self._report({"kind": "alive"})
             self._exchange_news()
             if self._is_stopping:  # the grace period may not last to the end
                 self._save()
-            position = iteration * self._config.global_batch_size
-            losses.append(self._pipe.evaluate(*self._own_share(held_out, position)))
-            _check_finite(losses[-1], "the held-out loss", self._steps_done)
-            weights.append(self._labels_in_batch(held_out, position))
+            loss, weight = self._feeder.evaluate(held_out, position, min(size, int(end) - position))
+            _check_finite(loss, "the held-out loss", self._steps_done)
+            losses.append(loss)
+            weights.append(weight)
         return float(np.average(losses, weights=weights))
-
-    def _labels_in_batch(self, samples: SampleStream, position: int) -> int:
-        """Of all replicas together; 1 where every batch has as many."""
-        if not self._data.is_padded:
-            return 1
-        labels = samples.batch(position, self._config.global_batch_size)[1]
-        return int(np.count_nonzero(labels != IGNORE_INDEX))
-
-    def _own_share(self, samples: SampleStream, position: int) -> Arrays:
-        """This replica's slice of the global batch that starts at `position`."""
-        size = self._config.local_batch_size
-        return samples.batch(position + self._pipe.dp_rank * size, size)
 
     def _write_trace(self, file: Path) -> None:
         timeline = self._pipe.timeline()

@@ -1,0 +1,89 @@
+"""Gives the pipeline this replica's share of a step or an evaluation, also of a short one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_pp_passes.analysis.memory import MemoryReport
+from paddle_pp_passes.models.registry import IGNORE_INDEX
+from paddle_pp_passes.pipeline import Pipeline
+from paddle_pp_passes.training.data.datasets import JobData
+from paddle_pp_passes.training.data.stream import Arrays, SampleStream
+from paddle_pp_passes.training.job import TrainingSetup
+from paddle_pp_passes.training.schema import JobConfig
+
+
+class Feeder:
+    """A batch is the `count` samples from `position` on, for all replicas together."""
+
+    def __init__(
+        self, config: JobConfig, data: JobData, job: TrainingSetup, start: int, **options: Any
+    ) -> None:
+        """`start` is the position of the first step."""
+        self._config, self._data = config, data
+        self._size = config.Global.micro_batch_size
+        # Without labels to ignore, only a free axis lets a micro-batch be partly filled.
+        epoch = data.train.epoch_length
+        is_uneven = bool(epoch % self._size or start % epoch % self._size)
+        self._has_free_axis = config.Engine.counts_epochs and is_uneven and not data.is_padded
+        spec = _with_free_batch(job.input_spec) if self._has_free_axis else job.input_spec
+        options = job.keywords | data.options | options
+        self.pipe = Pipeline(job.model, job.optimizer, spec, **options)
+
+    def estimate_memory(self) -> MemoryReport:
+        batch = self._own_share(self._data.train, 0) if self._has_free_axis else ()
+        return self.pipe.estimate_memory(*batch)
+
+    def step(self, samples: SampleStream, position: int, count: int) -> float:
+        if count == self._config.global_batch_size:
+            return self.pipe.step(*self._own_share(samples, position))
+        return self.pipe.step_microbatches(self._dealt(self._cut(samples.batch(position, count))))
+
+    def evaluate(self, samples: SampleStream, position: int, count: int) -> tuple[float, int]:
+        """The mean loss, and how many labels or samples it is the mean of."""
+        is_whole, weight = count == self._config.global_batch_size, count
+        if self._data.is_padded:
+            weight = int(np.count_nonzero(samples.batch(position, count)[1] != IGNORE_INDEX))
+        if is_whole:
+            return self.pipe.evaluate(*self._own_share(samples, position)), weight
+        parts = self._cut(samples.batch(position, count))
+        if len(parts[-1][0]) == self._size or self._has_free_axis:
+            return self.pipe.evaluate_microbatches(self._dealt(parts)), weight
+        # A micro-batch of copies has the loss of the one sample, and leaves the shapes fixed.
+        rest = parts.pop()
+        total = self._summed(parts) * self._size
+        copies = [tuple(a[[n] * self._size] for a in rest) for n in range(len(rest[0]))]
+        return (total + self._summed(copies)) / count, count
+
+    def _summed(self, parts: Sequence[Arrays]) -> float:
+        """The sum of the losses of any number of micro-batches."""
+        most = self._config.global_batch_size // self._size
+        calls = (parts[start : start + most] for start in range(0, len(parts), most))
+        return sum(len(each) * self.pipe.evaluate_microbatches(self._dealt(each)) for each in calls)
+
+    def _own_share(self, samples: SampleStream, position: int) -> Arrays:
+        size = self._config.local_batch_size
+        return samples.batch(position + self.pipe.dp_rank * size, size)
+
+    def _cut(self, batch: Arrays) -> list[Arrays]:
+        if self._data.is_padded:
+            rows = (0, -len(batch[0]) % self._size), (0, 0)
+            batch = np.pad(batch[0], rows), np.pad(batch[1], rows, constant_values=IGNORE_INDEX)
+        starts = range(0, len(batch[0]), self._size)
+        return [tuple(array[start : start + self._size] for array in batch) for start in starts]
+
+    def _dealt(self, parts: Sequence[Arrays]) -> list[Arrays]:
+        """This replica's micro-batches, and empty ones in the places that are left."""
+        own = list(parts[self.pipe.dp_rank :: self._config.Distributed.dp_degree])
+        empty = tuple(array[:0] for array in parts[0])
+        return own + [empty] * (self._config.local_batch_size // self._size - len(own))
+
+
+def _with_free_batch(specs: Any) -> Any:
+    if isinstance(specs, dict):
+        return dict(zip(specs, _with_free_batch(list(specs.values())), strict=True))
+    return [paddle.static.InputSpec([None, *s.shape[1:]], s.dtype, s.name) for s in specs]
