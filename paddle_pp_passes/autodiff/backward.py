@@ -144,8 +144,10 @@ class _Tape:
                 self.gradient_of(value)
 
     def _apply_rule(self, op: Operation) -> None:
-        if op.name() in collectives.ALL_REDUCES or collectives.is_tensor_parallel(op):
-            self._apply_tensor_parallel_rule(op)
+        if rule := collectives.collective(op.name()).gradient:
+            gradient, operand = self.gradient_of(op.result(0)), op.operand_source(0)
+            if gradient is not None and not operand.stop_gradient:
+                self.add(operand, rule(op, gradient))
         elif op.num_regions() or (op.id() in self._may_be_empty and empty.applies_to(op)):
             self._apply_own_rule(op)
         else:
@@ -156,12 +158,6 @@ class _Tape:
             flows = list(map(self.flow_of, op.results()))
             for value, flow in region_gradients(op, flows, partial(_pull_back, self._seed)):
                 self.add_flow(value, flow)
-
-    def _apply_tensor_parallel_rule(self, op: Operation) -> None:
-        gradient = self.gradient_of(op.result(0))
-        if gradient is None or op.operand_source(0).stop_gradient:
-            return
-        self.add(op.operand_source(0), collectives.tensor_parallel_gradient(op, gradient))
 
     def _apply_own_rule(self, op: Operation) -> None:
         if all(value.stop_gradient for value in ops.inputs(op)):

@@ -16,6 +16,11 @@ from paddle_pp_passes.yaml_files import infer_types, read_document
 
 SHIPPED = {file.stem: file for file in sorted(Path(__file__).parent.glob("*.yaml"))}
 
+MAX_P2P_CHANNELS = 2
+"""Each channel of an open send or receive holds an SM, which spins until the peer comes. Over
+NVSwitch NCCL would take 16 or more; 2 is what it takes over PCIe (`graph/paths.cc`)."""
+_CHANNELS_OF_A_FULL_LINK = 16
+
 Rate = Annotated[float, Field(ge=1, le=1e30)]
 Seconds = Annotated[float, Field(ge=0, le=1e3)]
 Share = Annotated[float, Field(ge=1e-6, le=1)]
@@ -75,9 +80,10 @@ class Hardware(Options):
         is_far = node is not None and first_rank // node != last_rank // node
         return self.network if is_far and self.network else self.link
 
-    def scatter_seconds(self, link: Link, nbytes: float, members: int) -> float:
-        """A reduce-scatter. On a CPU it is an all-reduce, and copies that take half as long."""
-        return (1 if self.target.has_streams else 3) * link.gather_seconds(nbytes, members)
+    @property
+    def pair_bytes_per_second(self) -> float:
+        """What a GPU's all-to-all can send to all peers together, on the channels that it gets."""
+        return self.link.bytes_per_second * MAX_P2P_CHANNELS / _CHANNELS_OF_A_FULL_LINK
 
     def copy_seconds(self, link: Link, nbytes: float) -> float:
         """What a message takes from the time of the rank at each end: a CPU's cores copy it."""

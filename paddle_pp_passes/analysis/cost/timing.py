@@ -18,8 +18,6 @@ from paddle_pp_passes.ir.traits.work import (
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import Operation, dtype_name, tensors_among
 
-_ONE_PHASE = ("all_gather", "broadcast")
-
 
 class CostModel:
     """A roofline: an op takes as long as its arithmetic, or as moving its bytes."""
@@ -88,11 +86,8 @@ class CostModel:
         if (key := (group[0], group[-1], len(group))) not in self._ring_links:
             self._ring_links[key] = self._ring_link(group)
         link = self._ring_links[key]
-        if kind == "reduce_scatter":
-            seconds = self.hardware.scatter_seconds(link, nbytes, len(group))
-        else:
-            seconds = (1 if kind in _ONE_PHASE else 2) * link.gather_seconds(nbytes, len(group))
-        return self.hardware.op_seconds + seconds
+        rounds = collectives.collective(f"pd_op.{kind}").rounds(self.hardware, link, len(group))
+        return self.hardware.op_seconds + rounds * link.gather_seconds(nbytes, len(group))
 
     def _ring_link(self, group: Sequence[int]) -> Link:
         """Between nodes, a collective runs a ring through each member's network adapter."""
@@ -109,4 +104,4 @@ class CostModel:
         group = self._groups.get(collectives.ring_id(op), (0, 1))
         ends = (*ops.inputs(op), *ops.outputs(op))
         nbytes = max((size_in_bytes(value, self.shape_of) for value in ends), default=0)
-        return self.collective_seconds(ops.short_name(op).rstrip("_"), nbytes, group)
+        return self.collective_seconds(ops.short_name(op), nbytes, group)

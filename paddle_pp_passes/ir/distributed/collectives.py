@@ -1,23 +1,29 @@
-"""Paddle's communication ops: how to build them, and how to read them back."""
+"""Paddle's communication ops: how to build them, how to read them back, and their table."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import IntEnum
+from typing import NamedTuple
 
 import paddle
 from paddle import _C_ops
 
+from paddle_pp_passes.errors import CompileError
+from paddle_pp_passes.hardware import Hardware, Link
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.ir.traits import Family, names_in
-from paddle_pp_passes.ir.values import Operation, Value, dtype_name, type_of
+from paddle_pp_passes.ir.values import FREE, Operation, Value, dtype_name, type_of
 
 SEND = "pd_op.send_v2"
 RECEIVE = "pd_op.recv_v2"
 SHARE = "pd_op.c_identity"
 ALL_GATHER = "pd_op.all_gather"
 REDUCE_SCATTER = "pd_op.reduce_scatter"
-ALL_REDUCES = frozenset({"pd_op.all_reduce", "pd_op.all_reduce_"})
+ALL_TO_ALL = "pd_op.all_to_all"
+ALL_REDUCE = "pd_op.all_reduce"
+ALL_REDUCES = frozenset({ALL_REDUCE, "pd_op.all_reduce_"})
 COLLECTIVES = names_in(Family.COLLECTIVE)
 TRANSFERS = frozenset({SEND, RECEIVE})
 COMMUNICATION = COLLECTIVES | TRANSFERS
@@ -26,6 +32,7 @@ COMMUNICATION = COLLECTIVES | TRANSFERS
 SENDER, RECEIVER = 0, 1
 _MESSAGE = "pp_message"
 _OWN_ROW = "pp_own_row"
+_DEGREE = "nranks"
 
 
 class Reduce(IntEnum):
@@ -42,13 +49,13 @@ def ring_id(op: Operation) -> int:
     return int(op.int_attr("ring_id"))
 
 
+def degree_of(op: Operation) -> int:
+    """The ring's members, for an op that divides or joins the first axis. For any other, 1."""
+    return int(op.int_attr(_DEGREE)) if op.has_attr(_DEGREE) else 1
+
+
 def reduce_type(op: Operation) -> Reduce:
-    return Reduce(op.int_attr("reduce_type"))
-
-
-def stream(op: Operation) -> str | None:
-    """The execution stream that was set for `op`; None is the compute stream."""
-    return streams.stream(op)
+    return Reduce(op.int_attr("reduce_type")) if op.has_attr("reduce_type") else Reduce.SUM
 
 
 def own_stream(op: Operation) -> str:
@@ -57,7 +64,8 @@ def own_stream(op: Operation) -> str:
     return f"{kind}_stream_{ring_id(op)}"
 
 
-def is_tensor_parallel(op: Operation) -> bool:
+def is_in_model(op: Operation) -> bool:
+    """Whether it is part of a split model's forward or backward, and not of a gradient's sum."""
     return op.has_attr("use_model_parallel") and bool(op.attrs()["use_model_parallel"])
 
 
@@ -67,7 +75,7 @@ def keep_alone(op: Operation) -> None:
 
 
 def stays_alone(op: Operation) -> bool:
-    return op.has_attr("pp_alone") or is_tensor_parallel(op)
+    return op.has_attr("pp_alone") or is_in_model(op)
 
 
 def rings_used(op: Operation) -> list[int]:
@@ -131,50 +139,130 @@ def all_reduce_in_place(value: Value, ring: int, reduce: Reduce = Reduce.SUM) ->
 def all_reduce_like(op: Operation, value: Value) -> Value:
     """Reduce `value` in place, on the ring and stream of the all-reduce `op`."""
     result = all_reduce_in_place(value, ring_id(op), reduce_type(op))
-    if name := stream(op):
+    if name := streams.stream(op):
         result.get_defining_op().set_execution_stream(name)
     return result
 
 
-def tensor_all_reduce(value: Value, ring: int, reduce: Reduce = Reduce.SUM) -> Value:
-    """An all-reduce among tensor-parallel ranks, marked as such so that it is never fused."""
-    return _among_tensor_ranks(all_reduce(value, ring, reduce))
-
-
-def tensor_all_gather(value: Value, ring: int, degree: int, own_row: int | None = None) -> Value:
-    """Stack the ranks' values, each of one row.
-
-    The gradient is summed over the ranks, unless they all have the same: then give `own_row`.
-    """
-    result = builder.in_any_dtype(lambda x: _C_ops.all_gather(x, ring, degree), value)
-    if own_row is not None:
-        result.get_defining_op().set_int_attr(_OWN_ROW, own_row)
-    return _among_tensor_ranks(result)
-
-
-def tensor_reduce_scatter(value: Value, ring: int, degree: int) -> Value:
-    """This rank's row of the sum."""
-    result = builder.in_any_dtype(lambda x: _C_ops.reduce_scatter(x, ring, degree), value)
-    return _among_tensor_ranks(result)
-
-
-def _among_tensor_ranks(result: Value) -> Value:
+def model_all_reduce(value: Value, ring: int, reduce: Reduce = Reduce.SUM) -> Value:
+    """An all-reduce within a split model, marked as such so that it is never fused."""
+    result = all_reduce(value, ring, reduce)
     result.get_defining_op().set_bool_attr("use_model_parallel", True)
     return result
 
 
-def tensor_parallel_gradient(op: Operation, gradient: Value) -> Value:
-    """Insert the gradient of the operand of one of these ops, given that of its result."""
-    if op.name() in ALL_REDUCES:
-        return gradient
-    if op.name() == SHARE:
-        return tensor_all_reduce(gradient, ring_id(op))
-    if op.has_attr(_OWN_ROW):
-        return paddle.slice(gradient, [0], [row := op.int_attr(_OWN_ROW)], [row + 1])
-    reverse = tensor_reduce_scatter if op.name() == ALL_GATHER else tensor_all_gather
-    return reverse(gradient, ring_id(op), op.int_attr("nranks"))
+def all_gather(value: Value, ring: int, degree: int, own_row: int | None = None) -> Value:
+    """The members' values, joined along the first axis.
+
+    The gradient is summed over the members, unless they all have the same. For that, give values
+    of one row, and `own_row`.
+    """
+    result = builder.in_any_dtype(lambda x: _C_ops.all_gather(x, ring, degree), value)
+    if own_row is not None:
+        result.get_defining_op().set_int_attr(_OWN_ROW, own_row)
+    return result
+
+
+def reduce_scatter(value: Value, ring: int, degree: int) -> Value:
+    """This member's part of the sum, along the first axis."""
+    return builder.in_any_dtype(lambda x: _C_ops.reduce_scatter(x, ring, degree), value)
+
+
+def all_to_all(value: Value, ring: int, degree: int) -> Value:
+    """The first axis has an equal part for each member, and the result has one from each."""
+    if not value.shape or (value.shape[0] != FREE and value.shape[0] % degree):
+        raise CompileError(f"an all-to-all cannot divide {type_of(value)} among {degree} ranks")
+    result = builder.in_any_dtype(lambda x: _C_ops.all_to_all(x, ring), value)
+    result.get_defining_op().set_int_attr(_DEGREE, degree)
+    result.stop_gradient = value.stop_gradient
+    return result
 
 
 def share(value: Value, ring: int) -> Value:
-    """The identity, whose gradient is a tensor-parallel all-reduce."""
+    """The identity, whose gradient is summed over the ring."""
     return _C_ops.c_identity(value, ring, True, True)
+
+
+_Builder = Callable[[Operation, Value], Value]
+
+
+class Collective(NamedTuple):
+    """A row of the table. Types, precision and buffers are in the op table, as for any op."""
+
+    rounds: Callable[[Hardware, Link, int], float]
+    """Its time among so many members, as a multiple of an all-gather's of the same whole tensor."""
+    repeat: _Builder | None = None
+    """Inserts an op like this one, with another operand."""
+    gradient: _Builder | None = None
+    """Inserts the gradient of the op's operand, given that of its result."""
+    on_cpu: str | None = None
+    """The method of the CPU's `CommunicationOps` that stands for it. NCCL runs the op itself."""
+    stages_operand: bool = False
+    """That method holds a copy of the operand, outside the allocator."""
+    overlaps: bool = False
+    """It always gets a stream of its own."""
+    connects_pairs: bool = False
+    """NCCL runs it as a send and a receive for each pair, and connects a pair at its first use."""
+
+
+def _gather_gradient(op: Operation, gradient: Value) -> Value:
+    if op.has_attr(_OWN_ROW):
+        return paddle.slice(gradient, [0], [row := op.int_attr(_OWN_ROW)], [row + 1])
+    return reduce_scatter(gradient, ring_id(op), degree_of(op))
+
+
+def _all_to_all_rounds(hardware: Hardware, link: Link, members: int) -> float:
+    if not hardware.target.has_streams:
+        return members  # gloo scatters from one member after another.
+    rate = hardware.pair_bytes_per_second
+    return max(1.0, link.bytes_per_second * link.collective_efficiency / rate)
+
+
+def _among_members(build: Callable[[Value, int, int], Value]) -> _Builder:
+    return lambda op, value: build(value, ring_id(op), degree_of(op))
+
+
+_TABLE = {
+    ALL_REDUCE: Collective(
+        rounds=lambda *_: 2,
+        repeat=lambda op, value: all_reduce_in_place(value, ring_id(op), reduce_type(op)),
+        gradient=lambda _, gradient: gradient,
+        on_cpu="all_reduce",
+    ),
+    ALL_GATHER: Collective(
+        rounds=lambda *_: 1,
+        repeat=_among_members(all_gather),
+        gradient=_gather_gradient,
+        on_cpu="all_gather",
+        stages_operand=True,
+        overlaps=True,
+    ),
+    REDUCE_SCATTER: Collective(
+        # On a CPU it is an all-reduce, and copies that take half as long.
+        rounds=lambda hardware, *_: 1 if hardware.target.has_streams else 3,
+        repeat=_among_members(reduce_scatter),
+        gradient=_among_members(all_gather),
+        on_cpu="reduce_scatter",
+        stages_operand=True,
+        overlaps=True,
+    ),
+    ALL_TO_ALL: Collective(
+        rounds=_all_to_all_rounds,
+        repeat=_among_members(all_to_all),
+        gradient=_among_members(all_to_all),
+        on_cpu="all_to_all",
+        stages_operand=True,
+        overlaps=True,
+        connects_pairs=True,
+    ),
+    SHARE: Collective(
+        rounds=lambda *_: 0, gradient=lambda op, gradient: model_all_reduce(gradient, ring_id(op))
+    ),
+    "pd_op.broadcast": Collective(rounds=lambda *_: 1),
+}
+_OTHER = Collective(rounds=lambda *_: 2)
+
+
+def collective(name: str) -> Collective:
+    """The row for an op or its in-place form. Only an imported program has one that is unlisted."""
+    return _TABLE.get(name.removesuffix("_"), _OTHER)

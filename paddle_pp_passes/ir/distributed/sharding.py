@@ -9,9 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from paddle import _C_ops
-
-from paddle_pp_passes.ir import builder, ops, views
+from paddle_pp_passes.ir import ops, views
 from paddle_pp_passes.ir.distributed.topology import MeshAxis, Ring, Rings
 from paddle_pp_passes.ir.split import is_copied_to_users, tensor_inputs
 from paddle_pp_passes.ir.step import state
@@ -240,14 +238,6 @@ def _needs_contents(op: Operation, value: Value) -> bool:
     if is_bilinear and slots in ([0], [1]) and not op.result(1 - slots[0]).initialized():
         return False
     return ops.needs_buffer(op, value)
-
-
-def all_gather(shard: Value, ring: int, degree: int) -> Value:
-    return builder.in_any_dtype(lambda x: _C_ops.all_gather(x, ring, degree), shard)
-
-
-def reduce_scatter(flat: Value, ring: int, degree: int) -> Value:
-    return builder.in_any_dtype(lambda x: _C_ops.reduce_scatter(x, ring, degree), flat)
 
 
 def bucket_runs(

@@ -12,7 +12,7 @@ from typing import ClassVar
 import paddle
 
 from paddle_pp_passes.ir import builder, labels, ops, views
-from paddle_pp_passes.ir.distributed import collectives
+from paddle_pp_passes.ir.distributed import collectives, streams
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.split import tensor_inputs
 from paddle_pp_passes.ir.step.state import State, StateKind
@@ -99,7 +99,7 @@ def _may_fuse(op: Operation) -> bool:
 
 def _bucket_of(op: Operation, index: int, accesses: _Accesses, alignment: int) -> _Bucket:
     tensor = type_of(op.operand_source(0))
-    place = labels.role(op), labels.stage(op), labels.job(op), collectives.stream(op)
+    place = labels.role(op), labels.stage(op), labels.job(op), streams.stream(op)
     kind = collectives.reduce_type(op), tensor.dtype, place
     nbytes = views.round_up(tensor.nbytes, alignment)
     return _Bucket(kind, [op], nbytes, *accesses.window(op, index), index)

@@ -50,7 +50,7 @@ def _reduces_an_input_gradient(op: Operation) -> bool:
     return (
         op.name() in collectives.ALL_REDUCES
         and labels.role(op) is Role.BACKWARD
-        and collectives.is_tensor_parallel(op)
+        and collectives.is_in_model(op)
     )
 
 

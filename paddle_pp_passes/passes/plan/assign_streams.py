@@ -18,7 +18,6 @@ from paddle_pp_passes.ir.values import Operation, value_id
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.schedule import Kind
 
-_SHARDING_OPS = frozenset({"pd_op.all_gather", "pd_op.reduce_scatter"})
 # Another rank is idle until a transfer ends, so it goes before a reduction.
 _TRANSFER_PRIORITY, _COLLECTIVE_PRIORITY = -2, -1
 
@@ -82,7 +81,7 @@ def _stream_for(op: Operation, ring_of: dict[str, int]) -> str | None:
         return collectives.own_stream(op)
     if given:  # Paddle binds a stream to the first ring that it sees there.
         return given if ring_of.setdefault(given, ring) == ring else f"{given}_{ring}"
-    can_overlap = op.name() in _SHARDING_OPS or labels.job(op) is Kind.REDUCE_GRAD
+    can_overlap = collectives.collective(op.name()).overlaps or labels.job(op) is Kind.REDUCE_GRAD
     return collectives.own_stream(op) if can_overlap else None
 
 

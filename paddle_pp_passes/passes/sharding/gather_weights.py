@@ -9,7 +9,8 @@ import paddle
 
 from paddle_pp_passes.analysis.cost.timing import CostModel
 from paddle_pp_passes.ir import builder, labels, views
-from paddle_pp_passes.ir.distributed.sharding import FlatBucket, Read, all_gather, flats_needed
+from paddle_pp_passes.ir.distributed.collectives import all_gather
+from paddle_pp_passes.ir.distributed.sharding import FlatBucket, Read, flats_needed
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.split import OpGroup, Splitter, SubProgram, is_copied_to_users
 from paddle_pp_passes.ir.unit import Fact, Unit

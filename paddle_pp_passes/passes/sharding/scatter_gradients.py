@@ -10,7 +10,8 @@ import paddle
 
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.distributed import collectives
-from paddle_pp_passes.ir.distributed.sharding import Bucket, reduce_scatter, state_values
+from paddle_pp_passes.ir.distributed.collectives import reduce_scatter
+from paddle_pp_passes.ir.distributed.sharding import Bucket, state_values
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.ir.unit import Fact, Unit, Update

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from paddle_pp_passes.ir import builder
-from paddle_pp_passes.ir.distributed.sharding import all_gather
+from paddle_pp_passes.ir.distributed.collectives import all_gather
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.passes.base import Pass, register_pass

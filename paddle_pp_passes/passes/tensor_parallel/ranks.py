@@ -30,15 +30,15 @@ class Ranks:
         return _like(whole, shared)
 
     def sum(self, term: Value) -> Value:
-        return _like(term, collectives.tensor_all_reduce(term, self.ring))
+        return _like(term, collectives.model_all_reduce(term, self.ring))
 
     def maximum(self, value: Value) -> Value:
-        return collectives.tensor_all_reduce(value, self.ring, collectives.Reduce.MAX)
+        return collectives.model_all_reduce(value, self.ring, collectives.Reduce.MAX)
 
     def sum_into_parts(self, term: Value, split: Split) -> Value:
         """This rank's part of the sum."""
         by_rank = self._by_rank(term, split)
-        own = _like(term, collectives.tensor_reduce_scatter(by_rank, self.ring, self.degree))
+        own = _like(term, collectives.reduce_scatter(by_rank, self.ring, self.degree))
         return self._typed(own.squeeze(0), term, split)
 
     def part(self, whole: Value, split: Split) -> Value:
@@ -57,7 +57,7 @@ class Ranks:
         """The whole value, which has this shape. `shared` has the effect of `share` on it."""
         axis, rank = split.axis, len(shape)
         own_row = None if shared else self.rank
-        stacked = collectives.tensor_all_gather(part.unsqueeze(0), self.ring, self.degree, own_row)
+        stacked = collectives.all_gather(part.unsqueeze(0), self.ring, self.degree, own_row)
         stacked = _like(part, stacked)
         if split.segments:
             runs = [each // self.degree for each in split.segments]

@@ -35,6 +35,9 @@ class Transport(Protocol):
     def all_gather(self, ring: Ring, part: np.ndarray, whole: np.ndarray) -> Wait:
         """Start to fill `whole` with every member's `part`."""
 
+    def all_to_all(self, ring: Ring, parts: np.ndarray, result: np.ndarray) -> Wait:
+        """Start to fill `result` with this member's share of every member's `parts`."""
+
 
 def to_tensor(array: np.ndarray, *, share: bool = False) -> paddle.Tensor:
     """A CPU tensor with a copy of `array`, or over its memory. Works in any thread and mode."""

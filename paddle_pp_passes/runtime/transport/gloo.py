@@ -117,6 +117,14 @@ class GlooTransport:
 
         return self._start(ring, task)
 
+    def all_to_all(self, ring: Ring, parts: np.ndarray, result: np.ndarray) -> Wait:
+        def task(group: Any) -> None:
+            # Paddle's gloo has no all-to-all.
+            for source, part in enumerate(np.split(result, group.size()) if parts.size else ()):
+                group.scatter_tensor(as_bytes(part), as_bytes(parts), source, True)
+
+        return self._start(ring, task)
+
     def broadcast(self, ring: Ring, array: np.ndarray, source: int) -> Wait:
         index = ring.members(self.rank).index(source)
         return self._start(

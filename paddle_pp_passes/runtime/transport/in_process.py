@@ -127,6 +127,15 @@ class LocalTransport:
     def all_gather(self, ring: Ring, part: np.ndarray, whole: np.ndarray) -> Wait:
         return self._meet(ring, part, whole, lambda parts: np.reshape(parts, whole.shape))
 
+    def all_to_all(self, ring: Ring, parts: np.ndarray, result: np.ndarray) -> Wait:
+        members = ring.members(self.rank)
+
+        def own_shares(given: list[np.ndarray]) -> np.ndarray:
+            index = members.index(self.rank)
+            return np.concatenate([np.split(each, len(members))[index] for each in given])
+
+        return self._meet(ring, parts, result, own_shares)
+
     def _meet(
         self,
         ring: Ring,

@@ -62,6 +62,13 @@ class CommunicationOps:
         self._finish(wait, part, background)
         return part
 
+    def all_to_all(self, ring: int, background: int, tensor: paddle.Tensor) -> paddle.Tensor:
+        parts = view_of(tensor).copy()
+        result = to_tensor(parts)
+        wait = self._transport.all_to_all(self._rings.by_id(ring), parts, view_of(result))
+        self._finish(wait, result, background)
+        return result
+
     def wait(self, tensor: paddle.Tensor | None = None) -> None:
         """Until the collectives that write to `tensor`, or all of them, are done."""
         view = None if tensor is None else view_of(tensor)

@@ -55,7 +55,7 @@ def _lower_plan(unit: Unit, plan: RankPlan) -> RankPlan:
 
 
 def _is_background(op: Operation) -> bool:
-    return op.name() in collectives.COLLECTIVES and collectives.stream(op) is not None
+    return op.name() in collectives.COLLECTIVES and streams.stream(op) is not None
 
 
 def _is_lowered(op: Operation) -> bool:
@@ -119,7 +119,7 @@ def _lower_subprogram(
 
 def _swap(op: Operation, *, in_background: bool) -> Value:
     """Leave `op` unused, and return what stands for its result."""
-    ring, kind = collectives.ring_id(op), ops.short_name(op)
+    ring, kind = collectives.ring_id(op), collectives.collective(op.name()).on_cpu
     with builder.inserting(Label.of(op), before=op):
         if op.name() == collectives.SEND:
             result = python_ops.call("send", (ring,), op.operand_source(0))
@@ -127,10 +127,8 @@ def _swap(op: Operation, *, in_background: bool) -> Value:
             result = python_ops.call("receive", (ring,), like=op.result(0))
         elif op.name() in collectives.ALL_REDUCES:
             result = op.operand_source(0) if ops.aliases(op) else builder.copy(op.operand_source(0))
-            python_ops.call(
-                "all_reduce", (ring, in_background, collectives.reduce_type(op)), result
-            )
-        elif kind in ("all_gather", "reduce_scatter"):
+            python_ops.call(str(kind), (ring, in_background, collectives.reduce_type(op)), result)
+        elif kind:
             value = op.operand_source(0)
             result = python_ops.call(kind, (ring, in_background), value, like=op.result(0))
         else:

@@ -10,15 +10,13 @@ import ctypes
 from collections.abc import Mapping
 
 from paddle_pp_passes.errors import SetupError
+from paddle_pp_passes.hardware.description import MAX_P2P_CHANNELS
 
 LOADING, CONNECTIONS = "CUDA_MODULE_LOADING", "CUDA_DEVICE_MAX_CONNECTIONS"
 _DEFAULT_CONNECTIONS, MOST_CONNECTIONS = 8, 32
 DRIVER_SETTINGS = {LOADING: "EAGER", CONNECTIONS: str(MOST_CONNECTIONS)}
 
 RUNTIME_CONNECT, P2P_CHANNELS = "NCCL_RUNTIME_CONNECT", "NCCL_MAX_P2P_NCHANNELS"
-MAX_P2P_CHANNELS = 2
-"""Each channel of an open send or receive holds an SM, which spins until the peer comes. Over
-NVSwitch NCCL would take 16 or more; 2 is what it takes over PCIe (`graph/paths.cc`)."""
 # From NCCL 2.22 on, each algorithm is otherwise connected at its first use, while the host waits.
 NCCL_SETTINGS = {RUNTIME_CONNECT: "0", P2P_CHANNELS: str(MAX_P2P_CHANNELS)}
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from paddle_pp_passes.hardware.description import MAX_P2P_CHANNELS
 from paddle_pp_passes.targets.base import Communicator
-from paddle_pp_passes.targets.cuda.environment import MAX_P2P_CHANNELS
 
 _MIB = 2**20
 

@@ -10,14 +10,12 @@ import paddle
 
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.distributed import collectives, streams
-from paddle_pp_passes.ir.distributed.collectives import Reduce
 from paddle_pp_passes.ir.distributed.topology import Ring
 from paddle_pp_passes.ir.split import SubProgram
 from paddle_pp_passes.ir.step.plan import Job, RankPlan
-from paddle_pp_passes.ir.values import Operation, type_of
+from paddle_pp_passes.ir.values import FREE, Operation, type_of
 from paddle_pp_passes.schedule import Kind
 
-_BY_ALGORITHM = collectives.ALL_REDUCES | {collectives.ALL_GATHER, collectives.REDUCE_SCATTER}
 # Clear of the ids of Paddle's own groups.
 _FIRST_ID = 1 << 21
 # Paddle keeps communicators by id for good, while two pipelines may mean different rings by one
@@ -40,7 +38,8 @@ def warm_up(plan: RankPlan, *, links: bool = True, algorithms: bool = False) -> 
     uses: dict[tuple[object, ...], Operation] = {}
     for subprogram in plan.programs.values():
         for op in (op for top in ops.ops_of(subprogram.program) for op in ops.nested_ops(top)):
-            if algorithms and op.name() in _BY_ALGORITHM:
+            row = collectives.collective(op.name())
+            if row.repeat and (algorithms or row.connects_pairs):
                 uses[(collectives.ring_id(op), *_algorithm_key(op))] = op
             elif links and op.name() in collectives.COMMUNICATION:
                 uses[(collectives.ring_id(op),)] = op
@@ -50,8 +49,10 @@ def warm_up(plan: RankPlan, *, links: bool = True, algorithms: bool = False) -> 
     with builder.editing(program):
         # In one order on all ranks, and one at a time.
         for key, use in sorted(uses.items()):
-            insert = _repeat if key[1:] else _link
-            insert(use)
+            if key[1:] and (repeat := collectives.collective(use.name()).repeat):
+                repeat(use, paddle.zeros([key[2]], key[3]))
+            else:
+                _link(use)
             call = ops.ops_of(program)[-1]
             streams.keep_in_place(call)
             for op in (call, *streams.sync()):
@@ -73,24 +74,10 @@ def _link(use: Operation) -> None:
 
 
 def _algorithm_key(op: Operation) -> tuple[str, int, str, int]:
-    """A free size counts as 1. In such a plan no send is open while the host waits."""
-    operand = type_of(op.operand_source(0))
-    count = math.prod(max(size, 1) for size in operand.shape)
-    if op.name() in collectives.ALL_REDUCES:
-        return "all_reduce", count, operand.dtype, collectives.reduce_type(op)
-    return op.name(), count, operand.dtype, op.int_attr("nranks")
-
-
-def _repeat(use: Operation) -> None:
-    kind, count, dtype, setting = _algorithm_key(use)
-    ring = collectives.ring_id(use)
-    if kind == collectives.ALL_GATHER:
-        collectives.tensor_all_gather(paddle.zeros([count], dtype), ring, setting)
-    elif kind == collectives.REDUCE_SCATTER:
-        rows = paddle.zeros([setting, math.ceil(count / setting)], dtype)
-        collectives.tensor_reduce_scatter(rows, ring, setting)
-    else:
-        collectives.all_reduce_in_place(paddle.zeros([count], dtype), ring, Reduce(setting))
+    """A free size is small here. In such a plan no send is open while the host waits."""
+    operand, degree = type_of(op.operand_source(0)), collectives.degree_of(op)
+    count = math.prod(degree if size == FREE else max(size, 1) for size in operand.shape)
+    return op.name().removesuffix("_"), count, operand.dtype, collectives.reduce_type(op)
 
 
 def bound(plan: RankPlan, ids: Mapping[int, int]) -> RankPlan:

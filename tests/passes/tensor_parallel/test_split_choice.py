@@ -8,7 +8,7 @@ from paddle import nn
 from paddle_pp_passes.analysis.memory import estimate_memory
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir import ops
-from paddle_pp_passes.ir.distributed import collectives
+from paddle_pp_passes.ir.distributed import collectives, streams
 from paddle_pp_passes.ir.distributed.tensor_split import Split
 from paddle_pp_passes.ir.values import type_of
 from paddle_pp_passes.models.gpt import GPT, GPTConfig
@@ -147,5 +147,5 @@ def test_a_gather_travels_in_the_products_dtype_and_beside_them():
     exchanges = [op for op in ops.ops_of(unit.program) if op.name() in names]
     assert {type_of(op.result(0)).dtype for op in exchanges} == {"bfloat16"}
     # For the attention, the MLP and the head: a repeated gather and a reduce-scatter.
-    assert sum(collectives.stream(op) is not None for op in exchanges) == 6
+    assert sum(streams.stream(op) is not None for op in exchanges) == 6
     assert estimate_memory(unit)

@@ -29,13 +29,14 @@ _KEEPS_SHAPE = OpTraits(
 
 ENTRIES: Entries = [
     ("all_reduce", replace(_KEEPS_SHAPE, family=Family.COLLECTIVE)),
+    ("all_to_all", replace(_KEEPS_SHAPE, family=Family.COLLECTIVE, in_place=None)),
     ("c_identity", _KEEPS_SHAPE),
     *each("broadcast c_allreduce_sum mp_allreduce_sum", replace(_COLLECTIVE, in_place=InPlace())),
     *each(
         "all_gather reduce_scatter",
         replace(_COLLECTIVE, precision=Precision.FOLLOWS, result_shapes=_other_number_of_rows),
     ),
-    *each("all_to_all c_concat reduce", _COLLECTIVE),
+    *each("c_concat reduce", _COLLECTIVE),
     ("c_softmax_with_cross_entropy", replace(_COLLECTIVE, grad_in_place=InPlace("softmax"))),
     ("barrier", replace(_COLLECTIVE, is_repeatable=False, drains=True)),
     ("c_split", OpTraits()),
