@@ -51,9 +51,9 @@ class _NamingJobs:
     def run(self, positions: range, launch: Callable[[int], None]) -> None:
         def launch_named(position: int) -> None:
             driver.set_job(str(self.plan.jobs[position]))
-            try:
-                launch(position)
-            finally:
-                driver.set_job("")
+            launch(position)
 
-        self._connection.run(positions, launch_named)
+        try:
+            self._connection.run(positions, launch_named)
+        finally:
+            driver.set_job("")
