@@ -66,7 +66,7 @@ class Compiler:
     ) -> None:
         self.options = options
         self.mesh = Mesh(options.dp_degree, options.pp_degree, options.mp_degree)
-        self.model = Model.of(model, input_spec, options.mp_degree)
+        self.model = Model.of(model, input_spec)
         self.recipe = Recipe(optimizer, self.model)
         self._extra_passes = _as_passes(extra_passes)
         self.passes = insert_passes(self._training_passes(), self._extra_passes, [Fact.MODEL])
@@ -151,6 +151,9 @@ class Compiler:
             )
             # Ring ids name communicators, which both units use.
             unit.rings, unit.hardware = training.rings, training.hardware
+            for key in unit.states.keys() & training.states.keys():
+                placement = training.states[key].placement
+                unit.states[key] = replace(unit.states[key], placement=placement)
             if options.effective_sharding_stage:
                 unit.sharding = replace(training.sharding)
                 unit.facts.add(Fact.SHARDS)

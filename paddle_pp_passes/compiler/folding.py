@@ -22,12 +22,10 @@ def run_folded(
     unit = capture(bool(first))
     check_order(passes, unit.facts)
     if first:
-        splits = dict(unit.model.splits)
         try:
             fold = FoldLayers(tensor_parallel=options.tensor_parallel)
             run_passes([fold, *first, UnfoldLayers()], unit)
         except UnequalLayersError:
-            unit.model.splits = splits
             unit, first = capture(False), []
     run_passes(passes[len(first) :], unit)
     return unit

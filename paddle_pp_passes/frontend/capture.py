@@ -69,7 +69,9 @@ def capture(
     unit.program, unit.loss_is_mean = traced.program, counts_samples(traced.returned)
     for weight in model.weights.values():
         key, whole = weight.key, weight.full_type
-        unit.states[key] = State(key, StateKind.WEIGHT, whole, key, span=(0, whole.numel))
+        unit.states[key] = State(
+            key, StateKind.WEIGHT, whole, key, span=(0, whole.numel), partial_gradient=(mesh.data,)
+        )
     with builder.editing(unit.program):
         named = _name_weights_by_key(unit, traced.weights)
         with builder.inserting(Label(Role.FORWARD, layer=LOSS_LAYER)):

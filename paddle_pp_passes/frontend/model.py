@@ -9,7 +9,6 @@ import paddle
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend.signature import Signature
 from paddle_pp_passes.frontend.tracer.state.history import History
-from paddle_pp_passes.ir.distributed.tensor_split import Split
 from paddle_pp_passes.ir.values import TensorType, dtype_name
 
 
@@ -28,19 +27,15 @@ class Weight:
 class Model:
     layer: paddle.nn.Layer
     signature: Signature
-    mp_degree: int = 1
     weights: dict[str, Weight] = field(default_factory=dict)
-    splits: dict[str, Split] = field(default_factory=dict)
-    """How tensor-parallel ranks share out the weights, by key. `pp_tensor_parallel` decides it
-    in the first compile."""
     history: History = field(default_factory=History)
     _keys: dict[int, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, layer: object, input_spec: object, mp_degree: int = 1) -> Model:
+    def of(cls, layer: object, input_spec: object) -> Model:
         if not isinstance(layer, paddle.nn.Layer):
             raise ConfigError(f"the model must be a paddle.nn.Layer, not {type(layer).__name__}")
-        model = cls(layer, Signature.of(layer, input_spec), mp_degree)
+        model = cls(layer, Signature.of(layer, input_spec))
         saved: dict[int, list[str]] = {}
         for key, tensor in layer.state_dict().items():
             saved.setdefault(id(tensor), []).append(key)
@@ -48,12 +43,6 @@ class Model:
             if id(tensor) not in model._keys:
                 model._add(key, tensor, tuple(saved.get(id(tensor), ())))
         return model
-
-    def local_type(self, key: str) -> TensorType:
-        """That of a tensor-parallel rank's part of a weight."""
-        whole, split = self.weights[key].full_type, self.splits.get(key)
-        shape = split.local_shape(whole.shape, self.mp_degree) if split else whole.shape
-        return TensorType(shape, whole.dtype)
 
     @property
     def input_types(self) -> tuple[TensorType, ...]:

@@ -90,8 +90,6 @@ def runs(op: Operation) -> int:
 class Mark(Enum):
     """What tensor parallelism tells later passes about an op."""
 
-    OWN_PART = "pp_own_part"
-    """It draws random numbers for a rank's own part of a value, so each rank needs its own seed."""
     FEEDS_PRODUCTS = "pp_feeds_products"
     """It hands a value over to products only, so the value can travel in their dtype."""
     MADE_AGAIN = "pp_made_again"

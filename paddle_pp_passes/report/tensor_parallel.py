@@ -13,7 +13,7 @@ _POSITION = re.compile(r"(?<![^.])\d+(?=[.:])")
 
 def describe(outcome: TensorParallelism) -> str:
     sections = {
-        f"Split in {outcome.degree}": [f"{key}: {how}" for key, how in outcome.split.items()],
+        f"Split in {outcome.axis.size}": [f"{key}: {how}" for key, how in outcome.split.items()],
         "Whole on every rank": [f"{key}: {why}" for key, why in outcome.whole.items()],
         "Gathered for": list(outcome.gathers),
     }

@@ -54,8 +54,9 @@ class OptimizerLink:
         unit, stores = runner.unit, runner.stores()
         if any(each.kind is StateKind.OPTIMIZER for each in unit.states.values()):
             # For good, since the state of a weight that is frozen later waits where it was.
-            self._is_spread |= bool(
-                len(stores) < len(unit.plans) or unit.sharding.buckets or unit.model.splits
+            is_split = any(each.placement.splits for each in unit.states.values())
+            self._is_spread |= (
+                is_split or len(stores) < len(unit.plans) or bool(unit.sharding.buckets)
             )
         for store in () if self._is_spread else (runner.parked, *stores.values()):
             for each in store.states.values():

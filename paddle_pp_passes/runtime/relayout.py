@@ -35,10 +35,9 @@ def restore(saved: StateStore, unit: Unit, stores: dict[int, StateStore], peers:
 
     Afterwards `saved` has only the optimizer's state for weights that `unit` does not train.
     """
-    model = unit.model
-    own = {Part.of(each, unit): each.name for each in _tensors(saved)}
+    own = {Part.of(each, unit.process): each.name for each in _tensors(saved)}
     wanted = [
-        (store, each.name, Part.of(each, unit))
+        (store, each.name, Part.of(each, unit.process))
         for store in stores.values()
         for each in _tensors(store)
     ]
@@ -55,7 +54,7 @@ def restore(saved: StateStore, unit: Unit, stores: dict[int, StateStore], peers:
     for kind in _TENSORS:
         for key, slot, whole in weights.collect(unit, {0: offered}, peers, kind):
             for store, name, part in receivers.get((key, slot), ()):
-                store.write(name, part.cut(whole, model))
+                store.write(name, part.cut(whole))
     for store in stores.values():
         for name in saved.states.keys() & store.states.keys() & set(_SCALARS):
             store.write(name, saved.read(name))

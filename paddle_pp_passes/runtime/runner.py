@@ -165,8 +165,8 @@ class Runner:
             weight = model.weights[str(slot.key)]
             earlier = self.unit.recipe.existing_slot(weight, str(slot.slot))
             if earlier is not None:
-                part = Part.of(slot, self.unit)
-                store.write(slot.name, part.cut(np.asarray(earlier), model))
+                part = Part.of(slot, self.unit.process)
+                store.write(slot.name, part.cut(np.asarray(earlier)))
             elif slot.slot == reached.SLOT and self.unit.recipe.has_had_gradient(weight):
                 store.fill(slot.name, 1)
 

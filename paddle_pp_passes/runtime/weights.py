@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import paddle
+import pydantic
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend.model import Model, Weight
@@ -24,6 +25,7 @@ _SPREAD = (
 )
 
 _Holder = tuple[StateStore, State]
+_PART = pydantic.TypeAdapter(Part)
 
 
 def is_lazy(model: Model) -> bool:
@@ -124,8 +126,8 @@ def _hand_over(unit: Unit, weight: Weight, holders: Sequence[_Holder]) -> None:
             store.adopt(state, tensor.get_tensor())
         else:
             store.allocate([*unit.buckets_around(state), state])
-            part = Part.of(state, unit)
-            store.write(state.name, part.cut(tensor.numpy(), unit.model))
+            part = Part.of(state, unit.process)
+            store.write(state.name, part.cut(tensor.numpy()))
             if shares:
                 tensor.get_tensor()._share_data_with(store.tensor(state.name))
         is_shared |= shares
@@ -172,7 +174,7 @@ def collect(
     for store in stores.values():
         for state in store.states.values():
             if state.kind is kind:
-                own.setdefault(Part.of(state, unit), (store, state))
+                own.setdefault(Part.of(state, unit.process), (store, state))
     offers = [
         (part, state.type.shape, state.type.numpy_dtype.name) for part, (_, state) in own.items()
     ]
@@ -180,9 +182,9 @@ def collect(
         dict
     )
     for rank, offered in enumerate(peers.gather(offers)):
-        for (key, slot, mp_rank, span), shape, dtype in offered:
-            part = Part(key, slot, mp_rank, span and tuple(span))
-            sources[key, slot].setdefault(part, (rank, shape, dtype))
+        for fields, shape, dtype in offered:
+            part = _PART.validate_python(fields)
+            sources[part[:2]].setdefault(part, (rank, shape, dtype))
     for (key, slot), pieces in sources.items():
         arrays = []
         for part, (rank, shape, dtype) in pieces.items():
@@ -192,5 +194,4 @@ def collect(
             )
             peers.broadcast(arrays[-1], rank)
         shape = unit.model.weights[key].full_type.shape
-        contents = zip(pieces, arrays, strict=True)
-        yield key, slot, assemble(contents, shape, unit.model.splits.get(key))
+        yield key, slot, assemble(zip(pieces, arrays, strict=True), shape)

@@ -20,6 +20,7 @@ from paddle_pp_passes.passes.graph.simplify import Simplify
 from paddle_pp_passes.passes.manager import split_at
 from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
 from paddle_pp_passes.targets.cpu.native import usage
+from tests.support.placements import splits_of
 from tests.support.problems import WIDTH, gpt_problem, tokens, vectors
 from tests.support.reference import Problem, assert_trains_like_plain_paddle, sgd, weights_of
 
@@ -59,7 +60,7 @@ def contents(unit):
         "ops": re.sub(r"pp_origin:\d+", "", str(unit.program)).splitlines(),
         "origins": np.unique(work, return_inverse=True)[1].tolist(),
         "states": list(unit.states.values()),
-        "splits": unit.model.splits,
+        "splits": splits_of(unit),
         "reports": (unit.results, unit.has(TENSOR_PARALLEL) and unit.get(TENSOR_PARALLEL)),
     }
 
@@ -293,8 +294,8 @@ def test_layers_differ_by_what_the_optimizer_trains(left_out):
 def test_layers_differ_by_the_styles_that_are_asked_for(left_out):
     unit = compiled(GPT, None, mp_degree=2, tensor_parallel={"layers.5.mlp": "whole"})
     assert left_out == []
-    assert "layers.5.mlp.up.weight" not in unit.model.splits
-    assert "layers.4.mlp.up.weight" in unit.model.splits
+    assert "layers.5.mlp.up.weight" not in splits_of(unit)
+    assert "layers.4.mlp.up.weight" in splits_of(unit)
 
 
 def test_a_hook_on_the_weight_of_a_layer_that_is_not_traced_is_run(left_out):

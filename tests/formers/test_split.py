@@ -4,6 +4,7 @@ import pytest
 
 from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
 from tests.formers.test_models import FAMILIES, FLASHMASK, ROWS, check, with_lora
+from tests.support.placements import held_share
 from tests.support.threads import on_ranks
 
 BOTH = pytest.mark.parametrize("sequence_parallel", [False, True])
@@ -11,9 +12,7 @@ BOTH = pytest.mark.parametrize("sequence_parallel", [False, True])
 
 def check_split(*arguments, **options):
     pipe, _ = check(*arguments, mp_degree=2, **options)
-    outcome, model = pipe._training.get(TENSOR_PARALLEL), pipe._training.model
-    own = sum(model.local_type(key).numel for key in model.weights)
-    return outcome, own / sum(weight.full_type.numel for weight in model.weights.values())
+    return pipe._training.get(TENSOR_PARALLEL), held_share(pipe._training)
 
 
 @BOTH

@@ -116,7 +116,7 @@ class FlatBucket(NamedTuple):
         """Its whole tensors, as views of it."""
         for weight in self.bucket.weights:
             yield replace(
-                weight,
+                weight.gradient() if self.form.slot == state.GRADIENT_SLOT else weight,
                 name=self.form.name(weight.name),
                 kind=_KINDS[self.form.slot],
                 type=replace(weight.type, dtype=self.form.dtype),

@@ -74,6 +74,15 @@ class Mesh:
         """How many processes of a pipeline rank hold the same of what differs only along `axes`."""
         return self.size // self.pp_degree // math.prod(axis.size for axis in axes)
 
+    def reductions(self, partial: Sequence[MeshAxis]) -> tuple[MeshAxis, MeshAxis]:
+        """The two sums that make a gradient of its terms along these axes.
+
+        The first is over the replicas, among which ZeRO may share out the weight. The second is
+        over tensor-parallel ranks, and is left to the end of the step.
+        """
+        late = [axis for axis in partial if axis == self.tensor]
+        return joined(axis for axis in partial if axis not in late), joined(late)
+
 
 @functools.cache
 def _groups(axis: MeshAxis, ranks: int) -> Groups:

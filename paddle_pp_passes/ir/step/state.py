@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from paddle_pp_passes.ir import builder
+from paddle_pp_passes.ir.distributed.placement import Placement
+from paddle_pp_passes.ir.distributed.topology import MeshAxis
 from paddle_pp_passes.ir.values import TensorType, Value
 
 SCALAR = TensorType((), "float64")
@@ -86,14 +88,28 @@ class State:
     slot: str | None = None
     """What it is to that tensor: the gradient, a moment."""
     span: tuple[int, int] | None = None
-    """If it has one element per element of that tensor: for which, counted within this
-    tensor-parallel rank's flattened part."""
+    """If it has one element per element of that tensor: for which, counted within the flattened
+    part that the placement leaves to this rank."""
     fill: float = 0.0
     """The first value, for all but weights and their working copies."""
     view: tuple[str, int] | None = None
     """The bucket that holds its elements, and their offset there."""
     on_host: bool = False
     """Whether the kernels want it in host memory on any device."""
+    placement: Placement = field(default_factory=Placement)
+    partial_gradient: tuple[MeshAxis, ...] = ()
+    """Along these, each rank reads the weight only for its own share of the work."""
+
+    def gradient(self) -> State:
+        """The accumulator for this weight."""
+        return replace(
+            self,
+            name=slot_name(self.name, GRADIENT_SLOT),
+            kind=StateKind.GRADIENT,
+            slot=GRADIENT_SLOT,
+            view=None,
+            placement=replace(self.placement, partial=self.partial_gradient),
+        )
 
     def refer(self) -> Value:
         """Insert a reference to this state."""

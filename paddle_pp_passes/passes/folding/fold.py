@@ -97,7 +97,7 @@ class _Finder:
             (
                 self._unit.recipe.trains(key),
                 hasattr(model.weights[key].tensor, "trainable"),
-                model.splits.get(key),
+                self._unit.states[key].placement,
                 self._styles.get(key),
             )
             for key in (twin + name[len(layer.name) :] for name in names)

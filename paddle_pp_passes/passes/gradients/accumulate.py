@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import ClassVar
 
 import paddle
@@ -10,7 +9,7 @@ import paddle
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.step import reached, state, totals
-from paddle_pp_passes.ir.step.state import State, StateKind
+from paddle_pp_passes.ir.step.state import State
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation
 from paddle_pp_passes.passes.base import Pass, register_pass
@@ -37,14 +36,9 @@ class Accumulate(Pass):
             op.erase()
         for name, op in outputs.items():
             if op.has_attr(state.GRADIENT_OF):
-                _accumulate(unit, op, gradient_state(unit.states[op.str_attr(state.GRADIENT_OF)]))
+                _accumulate(unit, op, unit.states[op.str_attr(state.GRADIENT_OF)].gradient())
             elif reached.is_flag(name):
                 _accumulate(unit, op, reached.running(name))
-
-
-def gradient_state(weight: State) -> State:
-    name = state.slot_name(weight.name, state.GRADIENT_SLOT)
-    return replace(weight, name=name, kind=StateKind.GRADIENT, slot=state.GRADIENT_SLOT, view=None)
 
 
 def _accumulate(unit: Unit, output: Operation, accumulator: State) -> None:

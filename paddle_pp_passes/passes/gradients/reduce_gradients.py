@@ -7,12 +7,12 @@ from typing import ClassVar
 
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.distributed import collectives
+from paddle_pp_passes.ir.distributed.topology import MeshAxis
 from paddle_pp_passes.ir.facts import Result
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.unit import Fact, Unit, Update
 from paddle_pp_passes.passes.base import Pass, register_pass
-from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
 from paddle_pp_passes.schedule import Kind
 
 SHARD_UPDATES = Result[list[Update]]("the updates of the shards")
@@ -20,7 +20,7 @@ SHARD_UPDATES = Result[list[Update]]("the updates of the shards")
 
 @register_pass
 class ReduceGradients(Pass):
-    """All-reduces each gradient over the replicas, and over the ranks that share its weight.
+    """All-reduces each gradient along its partial axes, and over the ranks that share its weight.
 
     Replicas reduce a stage's gradients as soon as its last backward is done. Tied copies are summed
     at the end of the step, since their stages finish at different times. So are tensor-parallel
@@ -29,22 +29,21 @@ class ReduceGradients(Pass):
 
     name: ClassVar[str] = "pp_reduce_gradients"
     requires = (Fact.MODEL, Fact.STAGES, Fact.ACCUMULATORS, Fact.SCHEDULE)
-    optionally_requires = (Fact.SHARDS, SHARD_UPDATES, TENSOR_PARALLEL)
+    optionally_requires = (Fact.SHARDS, SHARD_UPDATES)
     provides = (Fact.REDUCTIONS,)
 
     def run(self, unit: Unit) -> None:
         updates, holders = _plan_updates(unit)
-        if unit.mesh.dp_degree > 1:
-            # Fusion stops at every change of dtype, and at a gradient that must stay alone.
-            for update in sorted(
-                updates,
-                key=lambda u: (u.stage, len(holders[u.key]), unit.states[u.gradient].type.dtype),
-            ):
+        # Fusion stops at every change of dtype, and at a gradient that must stay alone.
+        for update in sorted(
+            updates,
+            key=lambda u: (u.stage, len(holders[u.key]), unit.states[u.gradient].type.dtype),
+        ):
+            replicas, _ = _reductions(unit, update)
+            if replicas.size > 1:
                 with builder.inserting(Label(Role.OPTIMIZE, update.stage, Kind.REDUCE_GRAD)):
-                    gradient = unit.refer(update.gradient)
-                    reduced = collectives.all_reduce_in_place(
-                        gradient, unit.rings.over(unit.mesh.data).id
-                    )
+                    gradient, ring = unit.refer(update.gradient), unit.rings.over(replicas).id
+                    reduced = collectives.all_reduce_in_place(gradient, ring)
                 if len(holders[update.key]) > 1:  # Each holder would put it in another bucket.
                     collectives.keep_alone(reduced.get_defining_op())
         for update in updates:
@@ -52,14 +51,15 @@ class ReduceGradients(Pass):
             reduce_tied(unit, update.gradient, rank, holders[update.key])
         of_shards = unit.get(SHARD_UPDATES) if unit.has(Fact.SHARDS) else []
         unit.updates = [*of_shards, *updates]
-        partial = unit.get(TENSOR_PARALLEL).partial_gradients if unit.has(TENSOR_PARALLEL) else ()
-        for update in (each for each in unit.updates if each.key in partial):
-            _reduce_at_the_end(
-                unit,
-                update.gradient,
-                unit.schedule.placement[update.stage],
-                unit.rings.over(unit.mesh.tensor).id,
-            )
+        for update in unit.updates:
+            _, late = _reductions(unit, update)
+            if late.size > 1:
+                rank = unit.schedule.placement[update.stage]
+                _reduce_at_the_end(unit, update.gradient, rank, unit.rings.over(late).id)
+
+
+def _reductions(unit: Unit, update: Update) -> tuple[MeshAxis, MeshAxis]:
+    return unit.mesh.reductions(unit.states[update.gradient].placement.partial)
 
 
 class Owners:
@@ -85,8 +85,7 @@ class Owners:
 
 def copies_of(unit: Unit, key: str, holders: int) -> int:
     """How many ranks would hold the same elements of a weight, without sharding."""
-    is_split = key in unit.model.splits
-    return holders * unit.mesh.dp_degree * (1 if is_split else unit.mesh.tensor.size)
+    return holders * unit.mesh.copies(axis for axis, _ in unit.states[key].placement.splits)
 
 
 def reduce_tied(unit: Unit, gradient: str, rank: int, holders: Sequence[int]) -> None:

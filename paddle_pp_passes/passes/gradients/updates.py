@@ -114,7 +114,7 @@ class Updater:
                 state.slot_name(held.name, slot.name),
                 held.span if slot.per_element else None,
             )
-            details = held.key, slot.name, span, slot.fill, None, slot.on_host
+            details = held.key, slot.name, span, slot.fill, None, slot.on_host, held.placement
             found.append(
                 states.setdefault(name, State(name, StateKind.OPTIMIZER, slot.type, *details))
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from paddle_pp_passes.ir import builder, labels, ops
-from paddle_pp_passes.ir.labels import Label, Mark, has_mark
+from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, TensorType
@@ -13,6 +13,19 @@ from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
 
 _SEED_OPERAND = 1
+_OWN_PART, _PARTS = "pp_own_part", "pp_parts"
+
+
+def note_split(op: Operation, index: int, degree: int) -> None:
+    """Along one more mesh axis, `op` draws only for its rank's part of a value."""
+    own, parts = _part(op)
+    op.set_int_attr(_OWN_PART, own * degree + index)
+    op.set_int_attr(_PARTS, parts * degree)
+
+
+def _part(op: Operation) -> tuple[int, int]:
+    """Which part of its result this rank draws for, and of how many."""
+    return (op.int_attr(_OWN_PART), op.int_attr(_PARTS)) if op.has_attr(_PARTS) else (0, 1)
 
 
 @register_pass
@@ -32,16 +45,15 @@ class SeedDropout(Pass):
             for op in _run_at_most_once(outer)
             if op.name() == "pd_op.dropout" and ops.is_random(op) and not op.attrs()["fix_seed"]
         ]
-        degree = unit.mesh.tensor.size
+        parts = max((_part(op)[1] for op, _ in dropouts), default=1)
         # The layers that a folded program leaves out keep their numbers.
         layers = [(labels.layer(outer), True) for _, outer in dropouts]
         every = list(unit.repeats.spread(layers, lambda pair: pair[0], lambda *_: ("", False)))
         numbers = [number for number, (_, is_present) in enumerate(every) if is_present]
-        seeds_type = TensorType((len(every) * degree,), "int32")
+        seeds_type = TensorType((len(every) * parts,), "int32")
         for number, (op, outer) in zip(numbers, dropouts, strict=True):
-            # Tensor-parallel ranks must drop the same elements of a value that they all hold.
-            own = unit.index(unit.mesh.tensor) if has_mark(op, Mark.OWN_PART) else 0
-            index = own * len(every) + number
+            # Ranks must drop the same elements of a value that they all hold.
+            index = _part(op)[0] * len(every) + number
             with builder.inserting(Label.of(outer), before=outer):
                 # The kernel reads its seed on the host, and would stop a GPU to fetch it.
                 seeds = builder.feed(state.DROPOUT_SEEDS, seeds_type, on_host=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal, NamedTuple
@@ -18,6 +19,7 @@ from paddle_pp_passes.ir.distributed.sharding import (
     flats_needed,
     state_values,
 )
+from paddle_pp_passes.ir.distributed.topology import MeshAxis
 from paddle_pp_passes.ir.labels import Role
 from paddle_pp_passes.ir.split import is_copied_to_users, tensor_inputs
 from paddle_pp_passes.ir.step import state
@@ -44,6 +46,8 @@ class _BucketKey(NamedTuple):
     is_reused: bool
     """Several forward ops read it, perhaps far apart, so it should keep no other weight waiting."""
     dtype: str
+    across: MeshAxis
+    group: MeshAxis
 
 
 class _Use(NamedTuple):
@@ -74,16 +78,16 @@ class Shard(Pass):
     """By default what the neediest op reads, and two more buckets."""
 
     def run(self, unit: Unit) -> None:
-        degree = self.sharding_degree or unit.mesh.dp_degree
-        if unit.mesh.dp_degree % degree:
+        if self.sharding_degree and unit.mesh.dp_degree % self.sharding_degree:
             raise ConfigError(
-                f"sharding_degree {degree} does not divide dp_degree {unit.mesh.dp_degree}"
+                f"sharding_degree {self.sharding_degree} does not divide "
+                f"dp_degree {unit.mesh.dp_degree}"
             )
         kinds = self._weights_by_kind(unit)
         if self.sharding_stage == 3:
-            sharding = self._fit_budget(unit, kinds, degree)
+            sharding = self._fit_budget(unit, kinds)
         else:
-            sharding = self._lay_out(unit, kinds, degree, self.max_memory_size)
+            sharding = self._lay_out(unit, kinds, self.max_memory_size)
         unit.sharding = sharding
         sharding.gather_rings(unit.rings)  # Numbered now, since the runtime may need them too.
         for bucket in sharding.buckets:
@@ -99,17 +103,17 @@ class Shard(Pass):
             weight, own = unit.states[key], uses[key]
             is_trained = state.slot_name(key, state.GRADIENT_SLOT) in unit.states
             is_wanted = is_trained or (self.sharding_stage == 3 and _is_parameter(unit, key))
-            if is_wanted and weight.type.numel and not any(use.writes for use in own):
+            replicas, _ = unit.mesh.reductions(weight.partial_gradient)
+            degree = math.gcd(replicas.size, self.sharding_degree or replicas.size)
+            if is_wanted and degree > 1 and weight.type.numel and not any(u.writes for u in own):
                 read_as = tuple(sorted({use.form for use in own}, key=str))
                 is_reused = sum(use.role is Role.FORWARD for use in own) > 1
-                stages = unit.weight_stages[key]
-                kinds[_BucketKey(stages, read_as, is_trained, is_reused, weight.type.dtype)].append(
-                    weight
-                )
+                details = unit.weight_stages[key], read_as, is_trained, is_reused, weight.type.dtype
+                kinds[_BucketKey(*details, *replicas.cut(degree))].append(weight)
         return kinds
 
     def _lay_out(
-        self, unit: Unit, kinds: Mapping[_BucketKey, Sequence[State]], degree: int, limit: int
+        self, unit: Unit, kinds: Mapping[_BucketKey, Sequence[State]], limit: int
     ) -> Sharding:
         stage_bytes: dict[int, int] = defaultdict(int)
         for kind, weights in kinds.items():
@@ -120,23 +124,20 @@ class Shard(Pass):
         buckets = []
         for kind, weights in kinds.items():
             share = max(stage_bytes[kind.stages[0]] // _BUCKETS_PER_STAGE, _SMALL_BUCKET_BYTES)
-            across, group = unit.mesh.data.cut(degree)
-            details = kind.stages, kind.read_as, kind.is_trained, across, group, unit.index(group)
+            details = kind.stages, kind.read_as, kind.is_trained, kind.across, kind.group
             buckets += [
-                Bucket(run, *details, alignment)
-                for run in bucket_runs(weights, min(limit, share), degree, alignment)
+                Bucket(run, *details, unit.index(kind.group), alignment)
+                for run in bucket_runs(weights, min(limit, share), kind.group.size, alignment)
             ]
         return Sharding(self.sharding_stage, buckets)
 
-    def _fit_budget(
-        self, unit: Unit, kinds: Mapping[_BucketKey, Sequence[State]], degree: int
-    ) -> Sharding:
+    def _fit_budget(self, unit: Unit, kinds: Mapping[_BucketKey, Sequence[State]]) -> Sharding:
         """Make the buckets smaller until every op's own fit into the budget."""
         budget, limit = self.gather_budget, self.max_memory_size
         if budget is not None:
             limit = 0 if budget == "least" else min(limit, budget // _BUCKETS_PER_BUDGET)
         for tried in dict.fromkeys((limit, limit // _BUCKETS_PER_BUDGET, 0)):
-            sharding = self._lay_out(unit, kinds, degree, tried)
+            sharding = self._lay_out(unit, kinds, tried)
             need, names = _largest_need(unit, sharding)
             if not isinstance(budget, int):
                 sharding.budget = need + (0 if budget else sharding.lookahead_bytes)

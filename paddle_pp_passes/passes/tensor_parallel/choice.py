@@ -7,12 +7,18 @@ from collections.abc import Iterable, Mapping
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir import labels
-from paddle_pp_passes.ir.distributed.tensor_split import Split
+from paddle_pp_passes.ir.distributed.placement import Split
 from paddle_pp_passes.ir.traits.axes import axes_of
 from paddle_pp_passes.options import TensorStyle
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
 from paddle_pp_passes.passes.tensor_parallel.groups import Group, Veto, style_of
-from paddle_pp_passes.passes.tensor_parallel.layouts import LOOKUP, LOSS, Layout, Obstacle
+from paddle_pp_passes.passes.tensor_parallel.layouts import (
+    LOOKUP,
+    LOSS,
+    Layout,
+    Obstacle,
+    indivisible,
+)
 
 # A table with far fewer rows than the largest holds positions or token types.
 _SMALL_TABLE = 1 / 8
@@ -116,8 +122,7 @@ class Choice:
         axis = fitting[0] if style == "row" else max(fitting, key=lambda at: result.index(own[at]))
         size = graph.sizes(node.operands[slot])[axis].fixed
         if size is None or size < graph.degree or (size % graph.degree and not may_pad):
-            reason = f"has a size of {size}, which mp_degree {graph.degree} does not divide"
-            self._note(node, [Obstacle(node, reason, is_size=True)])
+            self._note(node, [indivisible(graph, node, size)])
             return None
         group = Group(graph, Port(node, False, slot), Split(axis), veto or self._against_styles)
         self._note(node, group.obstacles)

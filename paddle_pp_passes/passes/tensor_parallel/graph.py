@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from paddle_pp_passes.ir import ops
+from paddle_pp_passes.ir.distributed.topology import MeshAxis
 from paddle_pp_passes.ir.split import tensor_inputs
 from paddle_pp_passes.ir.traits import Family, axes, traits_of
 from paddle_pp_passes.ir.unit import Unit
@@ -50,9 +51,9 @@ class Port(NamedTuple):
 
 
 class Graph:
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: Unit, axis: MeshAxis) -> None:
         all_ops = ops.ops_of(unit.program)
-        self.degree = unit.mesh.tensor.size
+        self.mesh_axis, self.degree = axis, axis.size
         self.sizes = Sizes(all_ops)
         self.nodes: list[Node] = []
         self.feeds = {name: op.result(0) for op in all_ops if (name := ops.feed_name(op))}

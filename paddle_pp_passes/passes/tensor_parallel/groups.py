@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 
-from paddle_pp_passes.ir.distributed.tensor_split import Split
+from paddle_pp_passes.ir.distributed.placement import Split
 from paddle_pp_passes.ir.values import Value, ValueId, is_float, value_id
 from paddle_pp_passes.options import TensorStyle
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from paddle_pp_passes.ir import ops
-from paddle_pp_passes.ir.distributed.tensor_split import Split
+from paddle_pp_passes.ir.distributed.placement import Split
 from paddle_pp_passes.ir.traits.axes import Axes, Labels, axes_of, named_axes
 from paddle_pp_passes.ir.values import Value, is_tensor
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
@@ -31,7 +31,7 @@ Known = Callable[[Value], Split | None]
 
 @dataclass(frozen=True)
 class Layout:
-    """The split of each slot of an op; None where it is whole."""
+    """How an op's slots lie on one mesh axis: the split of each, or None where it is replicated."""
 
     operands: tuple[Split | None, ...]
     results: tuple[Split | None, ...]
@@ -92,7 +92,7 @@ def _check(graph: Graph, port: Port, layout: Layout) -> None:
     is_padded = size is not None and size % graph.degree
     divides_by_whole = node.stem == "divide" and layout.operands[1] is None
     if is_padded and (layout.is_partial or not (node.stem in _CARRY_PADDING or divides_by_whole)):
-        raise _indivisible(graph, node, size)
+        raise indivisible(graph, node, size)
     for slot, (value, split) in enumerate(zip(node.results, layout.results, strict=True)):
         readers = graph.readers(value) if value.initialized() else []
         if readers and (split is None) != (layout.is_partial and slot == 0):
@@ -108,8 +108,8 @@ def _split_at(layout: Layout, port: Port) -> Split:
     return split
 
 
-def _indivisible(graph: Graph, node: Node, size: object) -> Obstacle:
-    reason = f"has a size of {size}, which mp_degree {graph.degree} does not divide"
+def indivisible(graph: Graph, node: Node, size: object) -> Obstacle:
+    reason = f"has a size of {size}, which {graph.mesh_axis} does not divide"
     return Obstacle(node, reason, is_size=True)
 
 
@@ -135,7 +135,7 @@ def _by_label(graph: Graph, port: Port, split: Split, labelled: Axes, label: Has
             raise Obstacle(node, "aligns sizes that may differ")
         segments = [each * own.factor / size.factor for each in split.all_segments(size.factor)]
         if any(each % graph.degree for each in segments):
-            raise _indivisible(graph, node, own.factor)
+            raise indivisible(graph, node, own.factor)
         return Split.of(axis, list(map(int, segments)), own.factor)
 
     def splits(values: list[Value], every: Sequence[Labels], *, is_result: bool) -> _Splits:
@@ -171,7 +171,7 @@ def _through_reshape(graph: Graph, port: Port, split: Split) -> Layout:
                 found = Split.of(axis, counts, other[axis].fixed)
                 return _reshape_layout(graph, port, split, found)
             if not problem.is_size:
-                problem = _indivisible(graph, node, next(n for n in counts if n % graph.degree))
+                problem = indivisible(graph, node, next(n for n in counts if n % graph.degree))
     raise problem
 
 
@@ -274,7 +274,7 @@ def _joined(
     segments = [stop - start for start, stop in pairwise(sorted(cuts))]
     for each in segments:
         if each % graph.degree:
-            raise _indivisible(graph, node, each)
+            raise indivisible(graph, node, each)
     return Split.of(axis, segments, size)
 
 
@@ -286,7 +286,7 @@ def _pieces(
     if not all(start < stop and {start, stop} <= set(cuts) for start, stop in ranges):
         raise Obstacle(node, "takes pieces that lie on different ranks")
     if cuts[-1] % graph.degree:
-        raise _indivisible(graph, node, cuts[-1])
+        raise indivisible(graph, node, cuts[-1])
     return tuple(
         Split.of(split.axis, segments[cuts.index(start) : cuts.index(stop)], stop - start)
         for start, stop in ranges

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from paddle_pp_passes.errors import ConfigError
+from paddle_pp_passes.ir.distributed.topology import MeshAxis
 from paddle_pp_passes.ir.facts import Result
 from paddle_pp_passes.passes.tensor_parallel.sizes import Symbol
 
@@ -14,7 +15,7 @@ NO_SEQUENCE = "sequence_parallel has no effect, since no row's result has a sequ
 
 @dataclass(frozen=True)
 class TensorParallelism:
-    degree: int
+    axis: MeshAxis
     split: Mapping[str, str]
     """By the key of each split weight: how."""
     whole: Mapping[str, str]
@@ -23,8 +24,6 @@ class TensorParallelism:
     """The keys of those whose split an op or a size has stopped."""
     gathers: tuple[str, ...]
     """The ops that cannot work on a part, so that their operand is gathered for them."""
-    partial_gradients: frozenset[str]
-    """The whole weights of whose gradient each rank accumulates only a term."""
     sequence_rows: int | None
     """How many sums are split along the sequence; None without sequence parallelism."""
     free_lengths: frozenset[Symbol]
@@ -38,15 +37,15 @@ class TensorParallelism:
         ]
         if self.sequence_rows == 0:
             notes.append(NO_SEQUENCE)
-        return f"mp_degree {self.degree}: {'; '.join(notes)}" if notes else None
+        return f"{self.axis}: {'; '.join(notes)}" if notes else None
 
     def check_lengths(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse a micro-batch, given its feeds' shapes, whose sequence cannot be split."""
         for symbol in self.free_lengths:
             length = shapes[symbol.feed][symbol.axis] + symbol.offset
-            if length % self.degree:
+            if length % self.axis.size:
                 raise ConfigError(
-                    f"sequence_parallel: mp_degree {self.degree} does not divide this batch's "
+                    f"sequence_parallel: {self.axis} does not divide this batch's "
                     f"sequence length {length}; pad the sequences"
                 )
 

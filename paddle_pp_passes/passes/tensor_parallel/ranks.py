@@ -9,13 +9,13 @@ import paddle
 
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.distributed import collectives
-from paddle_pp_passes.ir.distributed.tensor_split import Split
+from paddle_pp_passes.ir.distributed.placement import Split
 from paddle_pp_passes.ir.values import FREE, Value
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """The tensor-parallel group, as one rank sees it. The methods insert ops.
+    """The ranks along one mesh axis, as one of them sees them. The methods insert ops.
 
     A whole value is equal on all ranks, and so is its gradient. An op that works on a rank's own
     part yields only a term of that gradient, so it must read whole values through `share`.

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 import paddle
 
 from paddle_pp_passes.ir import builder, labels, ops
-from paddle_pp_passes.ir.distributed.tensor_split import Split
+from paddle_pp_passes.ir.distributed.placement import Split
 from paddle_pp_passes.ir.labels import Label, Mark
 from paddle_pp_passes.ir.traits import Precision, traits_of
 from paddle_pp_passes.ir.traits.axes import axes_of, named_axes
 from paddle_pp_passes.ir.values import FREE, Operation, Value, ValueId, is_float, value_id
+from paddle_pp_passes.passes.graph import seed_dropout
 from paddle_pp_passes.passes.tensor_parallel import vocabulary
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
 from paddle_pp_passes.passes.tensor_parallel.layouts import (
@@ -96,7 +97,7 @@ class Rewriter:
                 op.operand(slot).set_source(value)
             self._retype_results(node, layout)
         if node.traits.is_random:
-            labels.mark(op, Mark.OWN_PART)
+            seed_dropout.note_split(op, ranks.rank, ranks.degree)
         if layout.is_partial:
             with builder.inserting(Label.of(op), after=op):
                 term = node.results[0]

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir import labels
-from paddle_pp_passes.ir.distributed.tensor_split import Split
+from paddle_pp_passes.ir.distributed.placement import Split
 from paddle_pp_passes.ir.traits import Family
 from paddle_pp_passes.ir.values import Value, ValueId, value_id
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
@@ -41,7 +41,7 @@ class SequenceSplit:
         length, degree = self._graph.sizes(row.results[0])[axis], self._graph.degree
         if length.fixed is not None and length.fixed % degree:
             raise ConfigError(
-                f"sequence_parallel: mp_degree {degree} does not divide the sequence length "
+                f"sequence_parallel: {self._graph.mesh_axis} does not divide the sequence length "
                 f"{length.fixed} of {labels.layer(row.op) or row}"
             )
         self.scattered[row] = self._splits[value_id(row.results[0])] = Split(axis)

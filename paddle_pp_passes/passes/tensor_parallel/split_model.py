@@ -8,6 +8,8 @@ from typing import ClassVar
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir import labels, ops
+from paddle_pp_passes.ir.distributed.placement import Split
+from paddle_pp_passes.ir.distributed.topology import MeshAxis
 from paddle_pp_passes.ir.repeats import Rename
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.options import TensorStyle
@@ -29,8 +31,8 @@ _MOST_REASONS = 5
 class TensorParallel(Pass):
     """Takes the whole forward program, and leaves this rank's: local shapes, and collectives.
 
-    A model's first program decides how its weights are split. Later ones, such as that for
-    evaluation, run on the same states and follow it.
+    Training's program decides how the weights are split. The others run on the same states, so
+    their weights come with placements, which they follow.
     """
 
     name: ClassVar[str] = "pp_tensor_parallel"
@@ -44,42 +46,56 @@ class TensorParallel(Pass):
     sequence_parallel: bool = False
 
     def run(self, unit: Unit) -> None:
-        model, graph, repeats = unit.model, Graph(unit), unit.repeats
-        styles = styles_by_weight(model, self.tensor_parallel or {})
-        choice = Choice(graph, styles, model.splits or None)
-        whole = _reasons_for_whole(unit, graph, choice, styles)
-        if not model.splits:
-            _check_choice(unit, choice, styles, whole)
-            model.splits = repeats.spread_keys(choice.weights())
-        for key in model.splits:
-            local = model.local_type(key)
-            unit.states[key] = replace(unit.states[key], type=local, span=(0, local.numel))
-
-        sequence = SequenceSplit(graph, choice.layouts) if self.sequence_parallel else None
-        rewriter = Rewriter(
-            graph,
-            Ranks(graph.degree, unit.index(unit.mesh.tensor), unit.rings.over(unit.mesh.tensor).id),
-            choice.layouts | (sequence.layouts if sequence else {}),
-            sequence.scattered if sequence else {},
-            model.block_names(),
-        )
-        split = _describe_splits(unit, graph, choice)
-        rewriter.run()
-        stopped = (key for key in whole if key not in styles and choice.obstacle(key))
-        gathers = (_name(node) for node in rewriter.gathers if not ops.output_name(node.op))
-        rows = (labels.layer(node.op) for node in (sequence.scattered if sequence else ()))
-        outcome = TensorParallelism(
-            graph.degree,
-            split,
-            repeats.spread_keys(whole),
-            tuple(repeats.spread_names(stopped)),
-            tuple(repeats.spread(gathers, lambda text: text.partition(":")[0], _renamed)),
-            frozenset(repeats.spread_names(rewriter.partial_gradients)),
-            len(list(repeats.spread_names(rows))) if sequence else None,
-            frozenset(sequence.free_lengths if sequence else ()),
-        )
+        styles = styles_by_weight(unit.model, self.tensor_parallel or {})
+        outcome = split_over(unit, unit.mesh.tensor, styles, with_sequence=self.sequence_parallel)
         unit.put(TENSOR_PARALLEL, outcome)
-        ops.remove_dead_ops(unit.program)
+
+
+def split_over(
+    unit: Unit, axis: MeshAxis, styles: Mapping[str, TensorStyle], *, with_sequence: bool = False
+) -> TensorParallelism:
+    """Place the weights and the values on one mesh axis. They may be split on others already."""
+    graph, repeats = Graph(unit, axis), unit.repeats
+    placed = ((key, each.placement.split_on(axis)) for key, each in unit.states.items())
+    splits = {key: split for key, split in placed if split}
+    choice = Choice(graph, styles, None if unit.training else splits)
+    whole = _reasons_for_whole(unit, graph, choice, styles)
+    if unit.training:
+        _check_choice(unit, axis, choice, styles, whole)
+        splits = repeats.spread_keys(choice.weights())
+    described = _describe_splits(unit, graph, choice, splits)
+    for key, split in splits.items():
+        weight = unit.states[key]
+        local = replace(weight.type, shape=split.local_shape(weight.type.shape, axis.size))
+        placement = weight.placement.with_split(axis, split)
+        unit.states[key] = replace(weight, type=local, span=(0, local.numel), placement=placement)
+
+    sequence = SequenceSplit(graph, choice.layouts) if with_sequence else None
+    rewriter = Rewriter(
+        graph,
+        Ranks(axis.size, unit.index(axis), unit.rings.over(axis).id),
+        choice.layouts | (sequence.layouts if sequence else {}),
+        sequence.scattered if sequence else {},
+        unit.model.block_names(),
+    )
+    rewriter.run()
+    for key in repeats.spread_names(rewriter.partial_gradients):
+        weight = unit.states[key]
+        unit.states[key] = replace(weight, partial_gradient=(*weight.partial_gradient, axis))
+    stopped = (key for key in whole if key not in styles and choice.obstacle(key))
+    gathers = (_name(node) for node in rewriter.gathers if not ops.output_name(node.op))
+    rows = (labels.layer(node.op) for node in (sequence.scattered if sequence else ()))
+    outcome = TensorParallelism(
+        axis,
+        described,
+        repeats.spread_keys(whole),
+        tuple(repeats.spread_names(stopped)),
+        tuple(repeats.spread(gathers, lambda text: text.partition(":")[0], _renamed)),
+        len(list(repeats.spread_names(rows))) if sequence else None,
+        frozenset(sequence.free_lengths if sequence else ()),
+    )
+    ops.remove_dead_ops(unit.program)
+    return outcome
 
 
 def _renamed(text: str, rename: Rename) -> str:
@@ -91,7 +107,11 @@ def _name(node: Node) -> str:
 
 
 def _check_choice(
-    unit: Unit, choice: Choice, styles: Mapping[str, TensorStyle], whole: Mapping[str, str]
+    unit: Unit,
+    axis: MeshAxis,
+    choice: Choice,
+    styles: Mapping[str, TensorStyle],
+    whole: Mapping[str, str],
 ) -> None:
     for key, style in styles.items():
         if style != "whole" and key in whole:
@@ -99,7 +119,7 @@ def _check_choice(
     if not choice.weights():
         reasons = [f"\n  - {key}: {reason}" for key, reason in whole.items()]
         raise ConfigError(
-            f"mp_degree is {unit.mesh.tensor.size}, but no weight of "
+            f"{axis.option or axis.name} is {axis.size}, but no weight of "
             f"{type(unit.model.layer).__name__} can be split; lower it, or name the layers to "
             f"split in tensor_parallel{''.join(reasons[:_MOST_REASONS])}"
         )
@@ -130,7 +150,9 @@ def _reasons_for_whole(
     return {key: reason(key) for key in unit.model.weights if key in matrices}
 
 
-def _describe_splits(unit: Unit, graph: Graph, choice: Choice) -> dict[str, str]:
+def _describe_splits(
+    unit: Unit, graph: Graph, choice: Choice, splits: Mapping[str, Split]
+) -> dict[str, str]:
     styles = {
         key: style
         for node in graph.projections()
@@ -138,9 +160,9 @@ def _describe_splits(unit: Unit, graph: Graph, choice: Choice) -> dict[str, str]
         for key in graph.weights_of(node)
     }
     styles, described = unit.repeats.spread_keys(styles), {}
-    for key, weight in unit.model.weights.items():
-        if split := unit.model.splits.get(key):
-            size, degree = weight.full_type.shape[split.axis], graph.degree
+    for key, weight in unit.states.items():
+        if split := splits.get(key):
+            size, degree = weight.type.shape[split.axis], graph.degree
             details = [styles.get(key), f"axis {split.axis}"]
             if split.segments:
                 details.append(f"in segments of {', '.join(map(str, split.segments))}")

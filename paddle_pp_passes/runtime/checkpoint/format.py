@@ -22,12 +22,11 @@ import pydantic
 from safetensors import SafetensorError
 
 from paddle_pp_passes.errors import CheckpointError
-from paddle_pp_passes.ir.distributed.tensor_split import Split
-from paddle_pp_passes.runtime.checkpoint.parts import Copy, Part, Shares, overlap
+from paddle_pp_passes.runtime.checkpoint import migration
+from paddle_pp_passes.runtime.checkpoint.parts import Copy, Part, overlap
 from paddle_pp_passes.runtime.checkpoint.tensor_files import LazyArray, TensorFile, write_tensors
 
-FORMAT_VERSION = 2
-"""Version 1 lacks packed and padded splits, and is read in the same way."""
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 _PART_FILES = "part-*-*.safetensors"
 
@@ -35,13 +34,7 @@ _PART_FILES = "part-*-*.safetensors"
 class StoredWeight(pydantic.BaseModel):
     shape: tuple[int, ...]
     dtype: str
-    split_axis: int | None
-    split_segments: tuple[int, ...] = ()
     saved_keys: tuple[str, ...]
-
-    @property
-    def split(self) -> Split | None:
-        return None if self.split_axis is None else Split(self.split_axis, self.split_segments)
 
 
 class StoredPart(pydantic.BaseModel):
@@ -119,28 +112,28 @@ class Checkpoint:
         """A whole tensor, whatever the layout that wrote it."""
         shape = self.manifest.weights[key].shape
         if self.tensors[key, slot][0].part.span is None:
-            return self.read_part(Part(key, slot, 0, None), Shares())
-        return self.read_part(Part(key, slot, 0, (0, math.prod(shape))), Shares()).reshape(shape)
+            return self.read_part(Part(key, slot, (), None))
+        return self.read_part(Part(key, slot, (), (0, math.prod(shape)))).reshape(shape)
 
-    def read_part(self, part: Part, split: Shares) -> np.ndarray:
+    def read_part(self, part: Part) -> np.ndarray:
         """What a rank of any layout holds of a tensor: flat, if the part has a span."""
-        self.check_part(part, split)
+        self.check_part(part)
         stored_parts = self.tensors[part.key, part.slot]
         dtype, shape = self._layout(stored_parts[0])
         array = np.zeros(part.span[1] - part.span[0] if part.span else shape, dtype)
         for stored in stored_parts:
-            if any(self._copies(stored, part, split)):
+            if any(self._copies(stored, part)):
                 with self._reading(stored) as file:
-                    copies = self._copies(stored, part, split)
+                    copies = self._copies(stored, part)
                     file.read_into(array.reshape(-1), stored.name, copies)
         return array
 
-    def check_part(self, part: Part, split: Shares) -> None:
+    def check_part(self, part: Part) -> None:
         """Raise if `read_part` would meet any damage."""
         self._layout(self.tensors[part.key, part.slot][0])
         for stored in self.tensors[part.key, part.slot]:
             name = stored.file, stored.name
-            if name not in self._sound and any(self._copies(stored, part, split)):
+            if name not in self._sound and any(self._copies(stored, part)):
                 with self._reading(stored) as file:
                     if file.checksum(stored.name) != stored.crc32:
                         raise CheckpointError(
@@ -159,16 +152,10 @@ class Checkpoint:
         with _writing(file), _replacing(file) as draft:
             write_tensors(draft, arrays)
 
-    def _copies(self, stored: StoredPart, part: Part, split: Shares) -> Iterator[Copy]:
+    def _copies(self, stored: StoredPart, part: Part) -> Iterator[Copy]:
         if part.span is None:
             return iter([Copy(0, 0, math.prod(self._layout(stored)[1]))])
-        weight = self.manifest.weights[part.key]
-        stored_split = Shares.of(weight.split, self._mp_degree)
-        return overlap(stored.part, stored_split, part, split, weight.shape)
-
-    @functools.cached_property
-    def _mp_degree(self) -> int:
-        return 1 + max(stored.part.mp_rank for stored in self.manifest.parts)
+        return overlap(stored.part, part, self.manifest.weights[part.key].shape)
 
     def _layout(self, stored: StoredPart) -> tuple[np.dtype, tuple[int, ...]]:
         with self._reading(stored) as file:
@@ -195,6 +182,8 @@ class Checkpoint:
                 )
             if content.pop("crc32") != _content_crc32(content):
                 raise ValueError("its checksum is wrong")
+            if content["format_version"] <= 2:
+                content = migration.from_format_2(content)
             return Manifest.model_validate(content)
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise CheckpointError(f"{file} is damaged: {error}") from None

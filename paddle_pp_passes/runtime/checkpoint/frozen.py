@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
-import numpy as np
 from paddle.base import core
 
 from paddle_pp_passes.ir.step.state import State, StateKind, slot_name
@@ -15,31 +15,35 @@ from paddle_pp_passes.runtime.checkpoint.parts import Part
 from paddle_pp_passes.runtime.states import StateStore
 
 
-def unwanted_parts(
-    checkpoint: Checkpoint,
-    wanted: Collection[tuple[str, str | None]],
-    held: Iterable[tuple[State, Part]],
-) -> dict[str, Part]:
-    """By name: of each slot that no rank wants, the part that goes with a weight in `held`."""
+def unwanted_slots(
+    checkpoint: Checkpoint, wanted: Collection[tuple[str, str | None]], held: Iterable[State]
+) -> list[State]:
+    """Of each slot that no rank wants, what goes with a weight in `held`."""
     slots: dict[str, dict[str, bool]] = defaultdict(dict)
     for (key, slot), stored in checkpoint.tensors.items():
         if slot is not None and (key, slot) not in wanted:
             slots[key][slot] = stored[0].part.span is not None
-    return {
-        slot_name(each.name, slot): (
-            part._replace(slot=slot) if per_element else Part(part.key, slot, 0, None)
+    return [
+        replace(
+            each,
+            name=slot_name(each.name, slot),
+            kind=StateKind.OPTIMIZER,
+            slot=slot,
+            span=each.span if per_element else None,
+            view=None,
         )
-        for each, part in held
+        for each in held
         if each.kind is StateKind.WEIGHT
-        for slot, per_element in slots[part.key].items()
-    }
+        for slot, per_element in slots[str(each.key)].items()
+    ]
 
 
-def parked_store(contents: Iterable[tuple[str, Part, np.ndarray]]) -> StateStore:
+def parked_store(checkpoint: Checkpoint, slots: Iterable[State], rank: int) -> StateStore:
     """In host memory, where it waits for the weights to be trained again."""
     store = StateStore(core.CPUPlace())
-    for name, part, array in contents:
+    for each in slots:
+        array = checkpoint.read_part(Part.of(each, rank))
         kind = TensorType(array.shape, array.dtype.name.replace("uint16", "bfloat16"))
-        store.states[name] = State(name, StateKind.OPTIMIZER, kind, part.key, part.slot, part.span)
-        store.write(name, array)
+        store.states[each.name] = replace(each, type=kind)
+        store.write(each.name, array)
     return store

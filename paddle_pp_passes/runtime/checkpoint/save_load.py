@@ -15,7 +15,7 @@ from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.runtime.checkpoint import format as files
 from paddle_pp_passes.runtime.checkpoint import frozen
 from paddle_pp_passes.runtime.checkpoint.format import Checkpoint, Manifest, StoredWeight
-from paddle_pp_passes.runtime.checkpoint.parts import Part, Shares
+from paddle_pp_passes.runtime.checkpoint.parts import Part
 from paddle_pp_passes.runtime.checkpoint.tensor_files import LazyArray
 from paddle_pp_passes.runtime.runner import Runner
 from paddle_pp_passes.runtime.states import StateStore
@@ -55,41 +55,36 @@ def save(runner: Runner, folder: Path, extra: Mapping[str, Any]) -> None:
 
 def load(runner: Runner, folder: Path, *, weights_only: bool) -> dict[str, Any]:
     """Everything is checked before anything changes, and then read again, tensor by tensor."""
-    model, held = runner.unit.model, _held(runner, with_optimizer=not weights_only)
+    rank, held = runner.unit.process, _held(runner, with_optimizer=not weights_only)
     offered = runner.peers.gather([part[:2] for *_, part in held])
     wanted = {(key, slot) for pairs in offered for key, slot in pairs}
 
-    def split(part: Part) -> Shares:
-        return Shares.of(model.splits.get(part.key), model.mp_degree)
-
-    def to_park(checkpoint: Checkpoint) -> dict[str, Part]:
-        states = [] if weights_only else [(each, part) for _, each, part in held]
-        return frozen.unwanted_parts(checkpoint, wanted, states)
+    def to_park(checkpoint: Checkpoint) -> list[State]:
+        states = [] if weights_only else [each for _, each, _ in held]
+        return frozen.unwanted_slots(checkpoint, wanted, states)
 
     def check() -> Checkpoint:
         checkpoint = Checkpoint(folder)
         _check_model(checkpoint, _stored_weights(runner))
         if not weights_only:
             _check_optimizer(checkpoint, runner.unit.recipe.name, wanted)
-        for part in (*(part for *_, part in held), *to_park(checkpoint).values()):
+        parked = (Part.of(each, rank) for each in to_park(checkpoint))
+        for part in (*(part for *_, part in held), *parked):
             if part[:2] in checkpoint.tensors:
-                checkpoint.check_part(part, split(part))
+                checkpoint.check_part(part)
         return checkpoint
 
     def read() -> None:
         updated = _updated_weights(checkpoint)
         for store, each, part in held:
             if part[:2] in checkpoint.tensors:
-                store.write(each.name, checkpoint.read_part(part, split(part)))
+                store.write(each.name, checkpoint.read_part(part))
             elif part.slot == reached.SLOT:  # Its writer updated it in every step, or in none.
                 store.fill(each.name, float(part.key in updated))
             else:  # Its weight had not been trained yet.
                 store.fill(each.name, each.fill)
         if not weights_only:
-            parts = to_park(checkpoint).items()
-            runner.parked = frozen.parked_store(
-                (name, part, checkpoint.read_part(part, split(part))) for name, part in parts
-            )
+            runner.parked = frozen.parked_store(checkpoint, to_park(checkpoint), rank)
 
     checkpoint = _on_all(runner.peers, check)
     _on_all(runner.peers, read)
@@ -125,7 +120,7 @@ def _held(
     kinds = (StateKind.WEIGHT, StateKind.OPTIMIZER) if with_optimizer else (StateKind.WEIGHT,)
     saved, stores = _stored_weights(runner), runner.stores(complete=with_optimizer).values()
     return [
-        (store, each, Part.of(each, unit))
+        (store, each, Part.of(each, unit.process))
         for store in (*stores, *[runner.parked] * with_parked)
         for each in store.states.values()
         if each.kind in kinds and each.key in saved
@@ -133,13 +128,10 @@ def _held(
 
 
 def _stored_weights(runner: Runner) -> dict[str, StoredWeight]:
-    splits = runner.unit.model.splits
     return {
         key: StoredWeight(
             shape=weight.full_type.shape,
             dtype=weight.full_type.dtype,
-            split_axis=splits[key].axis if key in splits else None,
-            split_segments=splits[key].segments if key in splits else (),
             saved_keys=weight.saved_keys,
         )
         for key, weight in runner.unit.model.weights.items()

@@ -9,12 +9,13 @@ from paddle_pp_passes.analysis.memory import estimate_memory
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.distributed import collectives, streams
-from paddle_pp_passes.ir.distributed.tensor_split import Split
+from paddle_pp_passes.ir.distributed.placement import Split
 from paddle_pp_passes.ir.values import type_of
 from paddle_pp_passes.models.gpt import GPT, GPTConfig
 from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
 from paddle_pp_passes.report import listing
 from tests.support.llama import llama_problem
+from tests.support.placements import held_share, splits_of
 from tests.support.problems import SMALL_CONVNET, gpt_problem, tokens, vectors
 from tests.support.reference import Problem
 from tests.support.transformers import BLOCKS, TRANSLATOR, language_problem
@@ -44,13 +45,13 @@ def count(unit, program, name):
 
 
 def test_pairs_exchange_the_narrow_activations():
-    splits = compiled(chain(4, 32, 4, 32)).model.splits
+    splits = splits_of(compiled(chain(4, 32, 4, 32)))
     matrices = {key: split.axis for key, split in splits.items() if key.endswith("weight")}
     assert matrices == {f"layers.{n}.weight": axis for n, axis in ((1, 1), (2, 0), (3, 1), (4, 0))}
 
 
 def test_a_packed_projection_is_split_piece_by_piece():
-    splits = compiled(language_problem(BLOCKS["packed_groups"][0])).model.splits
+    splits = splits_of(compiled(language_problem(BLOCKS["packed_groups"][0])))
     assert splits["block.qkv.weight"] == Split(1, (16, 8, 8))
     assert splits["block.qkv.bias"] == Split(0, (16, 8, 8))
 
@@ -59,9 +60,7 @@ def test_a_packed_projection_is_split_piece_by_piece():
     "problem", [gpt_problem(1), llama_problem(1), TRANSLATOR], ids=["gpt", "llama", "transformer"]
 )
 def test_a_rank_holds_about_half_of_the_weights(problem):
-    model = compiled(problem.fixed()).model
-    own = sum(model.local_type(key).numel for key in model.weights)
-    assert 0.5 < own / sum(weight.full_type.numel for weight in model.weights.values()) < 0.57
+    assert 0.5 < held_share(compiled(problem.fixed())) < 0.57
 
 
 def test_a_layer_exchanges_two_sums_each_way():

@@ -12,6 +12,7 @@ import paddle_pp_passes as pp
 from paddle_pp_passes.errors import ConfigError, RunError
 from tests.analysis.memory.probes import estimated_and_measured
 from tests.passes.tensor_parallel.test_split_choice import Chain
+from tests.support.placements import splits_of
 from tests.support.problems import vectors
 from tests.support.reference import (
     Problem,
@@ -43,7 +44,7 @@ def test_a_checkpoint_with_packed_and_padded_weights_loads_at_other_degrees(tmp_
         unbroken.step(*PACKED.batch(2, seed=number))
     assert_same_weights(resumed, weights_of(unbroken))
     manifests = (json.loads((tmp_path / n / "checkpoint.json").read_text()) for n in "123")
-    assert [each["format_version"] for each in manifests] == [2, 2, 2]
+    assert [each["format_version"] for each in manifests] == [3, 3, 3]
 
 
 def test_lazy_weights_do_not_depend_on_the_degree():
@@ -70,7 +71,7 @@ def test_a_checkpoint_of_a_model_that_split_itself_resumes(mp_degree, request):
 
     def resume():
         pipe = problem.pipeline(clipped_adamw, mp_degree=mp_degree, schedule_mode="1F1B")
-        assert bool(pipe._training.model.splits) == (mp_degree > 1)
+        assert bool(splits_of(pipe._training)) == (mp_degree > 1)
         pipe.load(request.path.parent / "checkpoint_split_by_hand")
         return [pipe.step(*problem.batch(2, seed=number)) for number in (2, 3)]
 

@@ -164,7 +164,7 @@ def edit_manifest(**changes):
         (MANIFEST, lambda f: f.write_text("[]"), "checkpoint.json is damaged"),
         (MANIFEST, lambda f: f.write_bytes(f.read_bytes()[:99]), "checkpoint.json is damaged"),
         (MANIFEST, edit_manifest(steps_done=9), "checkpoint.json is damaged: its checksum"),
-        (MANIFEST, edit_manifest(format_version=3), "format version 3.*upgrade"),
+        (MANIFEST, edit_manifest(format_version=4), "format version 4.*upgrade"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused_and_changes_nothing(

@@ -4,43 +4,54 @@ import math
 import numpy as np
 from safetensors.numpy import load_file
 
-from paddle_pp_passes.ir.distributed.tensor_split import Split
-from paddle_pp_passes.runtime.checkpoint.parts import Part, Shares, overlap
+from paddle_pp_passes.ir.distributed.placement import Split
+from paddle_pp_passes.runtime.checkpoint.parts import Cut, Part, assemble, overlap
 from paddle_pp_passes.runtime.checkpoint.tensor_files import LazyArray, write_tensors
 
 SHAPE = (6, 2, 12)
 WHOLE = 1 + np.arange(math.prod(SHAPE)).reshape(SHAPE)
 EVEN = [(0, 1), (0, 2), (0, 3), (1, 2), (2, 2), (2, 4)]
-SPLITS = [
-    *(Shares(Split(axis), degree) for axis, degree in EVEN),
-    *(Shares(Split(0), 4), Shares(Split(2), 5)),  # Padded.
-    *(Shares(Split(2, (4,)), 2), Shares(Split(2, (8, 2, 2)), 2), Shares(Split(0, (2,)), 2)),
+PLACEMENTS = [
+    [],
+    *([(degree, Split(axis))] for axis, degree in EVEN),
+    *([(4, Split(0))], [(5, Split(2))]),  # Padded.
+    *([(2, Split(2, (4,)))], [(2, Split(2, (8, 2, 2)))], [(2, Split(0, (2,)))]),
+    [(2, Split(2, (8, 2, 2))), (4, Split(0))],  # Two axes of the tensor.
+    [(2, Split(2, (4,))), (4, Split(2))],  # One axis twice.
 ]
 
 
-def parts_of(shares, cuts):
-    for mp_rank in range(shares.degree):
-        share = shares.split.cut(WHOLE, shares.degree, mp_rank)
-        for start, end in itertools.pairwise([0, *cuts, share.size]):
-            yield Part("key", None, mp_rank, (start, end)), share.reshape(-1)[start:end]
+def parts_of(placement, ends):
+    """Each rank's tensor, in spans that end there."""
+    for positions in itertools.product(*(range(degree) for degree, _ in placement)):
+        cuts = [Cut("", n, at, split) for (n, split), at in zip(placement, positions, strict=True)]
+        part = Part("key", None, tuple(cuts), (0, WHOLE.size))
+        local = part.cut(WHOLE)
+        for start, end in itertools.pairwise([0, *(min(e, local.size) for e in ends), local.size]):
+            yield part._replace(span=(start, end)), local[start:end]
 
 
 def test_a_rank_holds_its_run_of_each_segment_and_then_padding():
+    def held(whole, *cuts):
+        return Part("key", None, tuple(Cut("", *cut) for cut in cuts), (0, 99)).cut(whole).tolist()
+
     row = np.arange(1, 9)
-    assert Split(0).cut(row, 2, 1).tolist() == [5, 6, 7, 8]
-    assert Split(0, (4, 2, 2)).cut(row, 2, 1).tolist() == [3, 4, 6, 8]
-    assert Split(0).cut(row, 3, 2).tolist() == [7, 8, 0]
-    for split, degree in SPLITS:
-        parts = [split.cut(WHOLE, degree, rank) for rank in range(degree)]
-        np.testing.assert_array_equal(split.join(parts, SHAPE[split.axis]), WHOLE)
+    assert held(row, (2, 1, Split(0))) == [5, 6, 7, 8]
+    assert held(row, (2, 1, Split(0, (4, 2, 2)))) == [3, 4, 6, 8]
+    assert held(row, (3, 2, Split(0))) == [7, 8, 0]
+    assert held(row, (2, 1, Split(0, (4, 2, 2))), (3, 1, Split(0))) == [6, 8]
+    assert held(row.reshape(2, 4), (2, 1, Split(1)), (2, 0, Split(0))) == [3, 4]
+    for placement in PLACEMENTS:
+        np.testing.assert_array_equal(assemble(parts_of(placement, [7]), SHAPE), WHOLE)
 
 
 def test_a_part_of_any_layout_is_filled_once_from_those_of_any_other():
-    for stored_split, split in itertools.product(SPLITS, SPLITS):
-        for part, expected in parts_of(split, [5, 5, 31]):
+    for stored_placement, placement in itertools.product(PLACEMENTS, PLACEMENTS):
+        stored_parts = list(parts_of(stored_placement, [17]))
+        for part, expected in parts_of(placement, [5, 5, 31]):
             found = np.zeros_like(expected)
-            for stored, contents in parts_of(stored_split, [17]):
-                for source, target, length in overlap(stored, stored_split, part, split, SHAPE):
+            for stored, contents in stored_parts:
+                for source, target, length in overlap(stored, part, SHAPE):
                     found[target : target + length] += contents[source : source + length]
             np.testing.assert_array_equal(found, expected)
 

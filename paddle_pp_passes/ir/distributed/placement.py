@@ -1,18 +1,16 @@
-"""How tensor-parallel ranks share out one tensor. Needs no Paddle."""
+"""How a tensor lies on the mesh. Needs no Paddle."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import numpy as np
-
-_Index = tuple[slice, ...]
+from paddle_pp_passes.ir.distributed.topology import MeshAxis
 
 
-@dataclass(frozen=True)
-class Split:
-    """Each rank holds an equal part of one axis.
+class Split(NamedTuple):
+    """Each rank along a mesh axis holds an equal part of one of the tensor's axes.
 
     Without `segments`, rank r holds the r-th run of the axis, which is first padded with zeros if
     the degree does not divide it. With them, the axis consists of segments of those sizes, repeated
@@ -50,25 +48,18 @@ class Split:
             start += segment
         return found
 
-    def cut(self, whole: np.ndarray, degree: int, rank: int) -> np.ndarray:
-        """One rank's part of `whole`."""
-        part = np.zeros(self.local_shape(whole.shape, degree), whole.dtype)
-        for own, there in self._indices(whole.shape[self.axis], degree, rank):
-            part[own] = whole[there]
-        return part
 
-    def join(self, parts: Sequence[np.ndarray], size: int) -> np.ndarray:
-        """The whole tensor, whose axis has this size, from every rank's part."""
-        shape = [size if axis == self.axis else n for axis, n in enumerate(parts[0].shape)]
-        whole = np.empty(shape, parts[0].dtype)
-        for rank, part in enumerate(parts):
-            for own, there in self._indices(size, len(parts), rank):
-                whole[there] = part[own]
-        return whole
+@dataclass(frozen=True)
+class Placement:
+    """A tensor is replicated along each mesh axis that is not named here."""
 
-    def _indices(self, size: int, degree: int, rank: int) -> Iterator[tuple[_Index, _Index]]:
-        """Each run, within the rank's part and within the whole."""
-        before, position = (slice(None),) * self.axis, 0
-        for start, stop in self.runs(size, degree, rank):
-            own = slice(position, position := position + stop - start)
-            yield (*before, own), (*before, slice(start, stop))
+    splits: tuple[tuple[MeshAxis, Split], ...] = ()
+    """Each divides what those before it leave."""
+    partial: tuple[MeshAxis, ...] = ()
+    """Along these, each rank holds a term, and the tensor is their sum."""
+
+    def split_on(self, axis: MeshAxis) -> Split | None:
+        return dict(self.splits).get(axis)
+
+    def with_split(self, axis: MeshAxis, split: Split) -> Placement:
+        return replace(self, splits=tuple((dict(self.splits) | {axis: split}).items()))
