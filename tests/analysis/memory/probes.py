@@ -18,8 +18,8 @@ from paddle_pp_passes.targets.cpu import python_ops
 from paddle_pp_passes.targets.registry import target_for
 from tests.support.plans import Alone
 
-CPU = target_for("cpu")
-allocated_bytes, take_peak_bytes = CPU.allocated_bytes, CPU.take_peak_bytes
+CPU, DEVICE = target_for("cpu"), device_for("cpu")
+allocated_bytes, take_peak_bytes = DEVICE.allocated_bytes, DEVICE.take_peak_bytes
 
 
 def estimated_and_measured(problem, make_optimizer, batch, **options):
