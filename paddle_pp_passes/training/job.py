@@ -13,10 +13,14 @@ from paddle_pp_passes.models import lora, registry
 from paddle_pp_passes.models.pretrained import Pretrained, families
 from paddle_pp_passes.models.pretrained.family import Family
 from paddle_pp_passes.options import PipelineOptions
+from paddle_pp_passes.paddle_internals.alone import as_only_process
 from paddle_pp_passes.training.data.datasets import first_sample
 from paddle_pp_passes.training.factories import call_factory
 from paddle_pp_passes.training.optimizers import StepSchedule, build_optimizer, build_schedule
 from paddle_pp_passes.training.schema import DROPOUT_KEYS, SIZE_KEYS, JobConfig
+
+# How Paddle says that a lazy parameter was used.
+_LACKS_WEIGHTS = ("not initialized", "holds no memory", "size of its memory")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +57,8 @@ def build_job(config: JobConfig, *, weights: bool = True) -> TrainingSetup:
 def _lazy_model(config: JobConfig, *, weights: bool) -> paddle.nn.Layer:
     paddle.seed(config.Global.seed)  # a factory may draw buffers, which are never lazy
     if config.Model.factory:
-        return _lazy_factory_model(config)
+        with as_only_process():
+            return _lazy_factory_model(config)
     with paddle.LazyGuard():
         if config.Model.pretrained:
             return _pretrained_model(config, config.Model.pretrained, weights=weights)
@@ -66,7 +71,7 @@ def _lazy_factory_model(config: JobConfig) -> paddle.nn.Layer:
         with paddle.LazyGuard():
             return _factory_model(config)
     except ConfigError as error:
-        if "not initialized" not in str(error):
+        if not any(words in str(error) for words in _LACKS_WEIGHTS):
             raise
     paddle.seed(config.Global.seed)
     return _factory_model(config)

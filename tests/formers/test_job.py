@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from tests.formers.test_models import PLAIN, build, padded_batch
-from tests.support.commands import train_here
+from tests.support.commands import Started, losses, train_here
 
 FACTORIES = """\
 import numpy as np
@@ -30,7 +30,8 @@ Data: {Train: {dataset: {factory: 'formers_job:data'}}}
 """
 
 
-def test_training_starts_from_the_pretrained_weights(tmp_path, monkeypatch):
+@pytest.mark.parametrize("processes", [1, 2])
+def test_training_starts_from_the_pretrained_weights(tmp_path, monkeypatch, processes):
     monkeypatch.chdir(tmp_path)
     batch = {name: array[:2] for name, array in padded_batch().items()}
     np.savez("batch.npz", **batch)
@@ -38,4 +39,10 @@ def test_training_starts_from_the_pretrained_weights(tmp_path, monkeypatch):
     Path("formers_job.py").write_text(FACTORIES)
     Path("job.yaml").write_text(JOB)
     loss = build("Llama", **PLAIN)(**{k: paddle.to_tensor(v) for k, v in batch.items()})[0]
-    assert list(train_here("out", "job.yaml")) == pytest.approx([float(loss)], rel=1e-5)
+    if processes == 1:
+        train_here("output", "job.yaml")
+    else:
+        with Started(tmp_path, "-m", "paddle_pp_passes", "train", "job.yaml") as job:
+            status, _, errors = job.result()
+        assert status == 0, errors
+    assert losses("output") == pytest.approx([float(loss)], rel=1e-5)

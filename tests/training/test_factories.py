@@ -40,6 +40,19 @@ def ones(width=2):
 
 def broken():
     return 1 / 0
+
+def loaded_as_distributed():
+    paddle.distributed.save_state_dict(assigned().state_dict(), "weights")
+    model = Line()
+    paddle.distributed.load_state_dict(model.state_dict(), "weights")
+    return model
+
+def written():
+    model = Line()
+    with paddle.no_grad():
+        for parameter in model.parameters():
+            parameter.scale_(0.0, 2.0)
+    return model
 """
 
 
@@ -61,7 +74,9 @@ def test_the_example_learns():
     assert curve[0] > 0.9 and metrics("out")[-1]["eval_loss"] < 0.3
 
 
-@pytest.mark.parametrize("factory", ["assigned", "loaded", "initialized"])
+@pytest.mark.parametrize(
+    "factory", ["assigned", "loaded", "loaded_as_distributed", "written", "initialized"]
+)
 def test_training_starts_from_the_weights_that_a_factory_sets(factory):
     curve = train_here("out", "job/job.yaml", *overriding(f"Model.factory=mine:{factory}"))
     np.testing.assert_allclose(curve, [2 * 2 * (2 * 2 + 2) + 2])
