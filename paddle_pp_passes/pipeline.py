@@ -9,7 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 
@@ -32,23 +32,34 @@ from paddle_pp_passes.paddle_internals import patching
 from paddle_pp_passes.passes import Pass
 from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
 from paddle_pp_passes.runtime import randomness, state_dicts, weights
-from paddle_pp_passes.runtime.batches import Batches, Microbatch
+from paddle_pp_passes.runtime.batches import Batches
 from paddle_pp_passes.runtime.changes import SettingsWatch, noting_writes, shared_writes
 from paddle_pp_passes.runtime.checkpoint import save_load
 from paddle_pp_passes.runtime.job_times import measured_timeline
-from paddle_pp_passes.runtime.lockstep import Feeds, Lockstep, fingerprint, shapes
+from paddle_pp_passes.runtime.lockstep import Lockstep, fingerprint, shapes
 from paddle_pp_passes.runtime.not_finite import first_not_finite
 from paddle_pp_passes.runtime.optimizer_link import OptimizerLink
 from paddle_pp_passes.runtime.paddle_version import require_working_paddle
 from paddle_pp_passes.runtime.prediction import whole_output
 from paddle_pp_passes.runtime.runner import Runner
+from paddle_pp_passes.runtime.step_inputs import Feeds
+from paddle_pp_passes.runtime.training_state import TrainingState
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.schedule import Timeline
 from paddle_pp_passes.schedule.files import PathLike
 from paddle_pp_passes.targets.registry import machine_for, target_for
 
 Arguments = Sequence[object] | Mapping[str, object]
-_Cut = Callable[[], Sequence[Microbatch]]
+
+
+class _Whole(NamedTuple):
+    """A batch that is still to be cut."""
+
+    positional: Sequence[object]
+    named: Mapping[str, object]
+
+
+_Batch = _Whole | Sequence[Arguments]
 
 
 class Pipeline:
@@ -90,16 +101,17 @@ class Pipeline:
         seed = self._options.seed
         if seed is None:
             seed = peers.gather(randomness.current_seed())[0]
-        self._runner = Runner(unit, peers, seed, timed=self._options.record_times)
+        self._state = TrainingState(unit, peers, seed)
+        self._runner = Runner(self._state, timed=self._options.record_times)
         self._lockstep = Lockstep(self._runner)
-        self._link = OptimizerLink(optimizer, self._runner)
+        self._link = OptimizerLink(optimizer, self._state)
         self._close = weakref.finalize(self, self._runner.close)
         self._close.atexit = False
         self._batches = self._batches_for(signature)
         self._metrics: dict[str, float] = {}
         self._has_warned_of_count = False
         if not any(peers.gather(weights.is_lazy(self._compiler.model))):
-            self._runner.stores(complete=False)
+            self._state.stores(complete=False)
 
     @property
     def rank(self) -> int:
@@ -118,19 +130,19 @@ class Pipeline:
 
     def step(self, /, *batch: object, **named: object) -> float:
         """One optimizer step; returns the loss. The caller steps the LR scheduler."""
-        return self._step(lambda: self._batches.cut(batch, named))
+        return self._step(_Whole(batch, named))
 
     def step_microbatches(self, microbatches: Sequence[Arguments]) -> float:
         """`step` on `accumulate_steps` tuples or dicts of arguments, each with its own shapes."""
-        return self._step(lambda: self._batches.take(microbatches))
+        return self._step(microbatches)
 
     def evaluate(self, /, *batch: object, **named: object) -> float:
         """The loss in eval mode, with no backward."""
-        return self._evaluate(lambda: self._batches.cut(batch, named))
+        return self._evaluate(_Whole(batch, named))
 
     def evaluate_microbatches(self, microbatches: Sequence[Arguments]) -> float:
         """`evaluate` on what `step_microbatches` takes."""
-        return self._evaluate(lambda: self._batches.take(microbatches))
+        return self._evaluate(microbatches)
 
     def predict(self, /, *batch: object, **named: object) -> Any:
         """The model's output in eval mode, for this replica's whole batch. Labels are optional."""
@@ -139,16 +151,16 @@ class Pipeline:
         signature = whole.for_prediction(given)
         unit, batches = self._forward_unit(signature), self._batches_for(signature)
         taken = {each.name: given[each.name] for each in signature.arguments if each.name in given}
-        cut = functools.cache(lambda: batches.cut((), taken))
-        results = self._runner.run(unit, self._begin("predict", unit, cut, batches)).results
-        return whole_output(unit, self._peers, results, batches.samples(cut()))
+        feeds = self._feeds("predict", unit, _Whole((), taken), batches)
+        results = self._runner.run(unit, feeds).results
+        return whole_output(unit, self._peers, results, batches.samples(batches.cut((), taken)))
 
     def check(self, /, *batch: object, **named: object) -> CheckReport:
         """Hold the compiled step's loss and gradients against dynamic mode. Changes no state.
 
         Raises if they differ. Otherwise rank 0 prints the report.
         """
-        feeds = self._begin_training("check", lambda: self._batches.cut(batch, named))
+        feeds = self._feeds("check", self._training_unit("check"), _Whole(batch, named))
         with self._link.moving():
             report = check_step(self._compiler, self._runner, feeds)
         if self.rank == 0:
@@ -178,7 +190,7 @@ class Pipeline:
     def state_dict(self) -> dict[str, paddle.Tensor]:
         """A copy of the whole model's weights, under the model's own keys, in host memory."""
         self._begin("state_dict")
-        stores = self._runner.stores(complete=False)
+        stores = self._state.stores(complete=False)
         model = self._compiler.model
         found: dict[str, paddle.Tensor] = {}
         for key, _, array in weights.collect(self._training, stores, self._peers, StateKind.WEIGHT):
@@ -191,12 +203,12 @@ class Pipeline:
         """Write a checkpoint. `extra` is JSON data of the caller's, such as its data position."""
         self._begin("save")
         self._link.check_state_is_here()
-        save_load.save(self._runner, Path(folder), extra or {})
+        save_load.save(self._state, Path(folder), extra or {})
 
     def load(self, folder: PathLike, *, weights_only: bool = False) -> dict[str, Any]:
         """Resume from a checkpoint of any layout, and return its `extra`."""
         self._begin("load")
-        extra = save_load.load(self._runner, Path(folder), weights_only=weights_only)
+        extra = save_load.load(self._state, Path(folder), weights_only=weights_only)
         if not weights_only:
             self._link.show()
         return extra
@@ -213,7 +225,7 @@ class Pipeline:
 
     @property
     def _training(self) -> Unit:
-        return self._runner.unit
+        return self._state.unit
 
     @functools.cached_property
     def _estimator(self) -> MemoryEstimator:
@@ -229,30 +241,34 @@ class Pipeline:
         compiler.recipe = compiler.recipe.successor(compiler.model)
         return MemoryEstimator(compiler.training(self._peers.rank))
 
-    def _step(self, cut: _Cut) -> float:
-        runner = self._runner
+    def _step(self, batch: _Batch) -> float:
         self._link.check_state_is_here()
-        feeds = self._begin_training("step", cut)
+        unit = self._training_unit("step")
+        feeds = self._feeds("step", unit, batch)
         self._link.take_over()
-        scale = runner.loss_scale()
-        outcome = runner.run(self._training, feeds, self._lockstep.agrees)
-        if not (outcome.is_finite and self._lockstep.agrees()):
-            runner.drop_gradients()
+        scale = self._state.loss_scale()
+        with self._runner.feed(unit, feeds) as step:
+            outcome = step.run_to_totals()
+            if is_agreed := self._lockstep.agrees():
+                step.update(outcome)
+        if not (is_agreed and outcome.is_finite):
+            self._state.drop_gradients()
         self._lockstep.end()
         loss = self._record(outcome.totals | ({"loss_scale": scale} if scale else {}))
         # With loss scaling, an overflow is routine: the step is skipped, and the scale falls.
         if not outcome.is_finite and scale is None:
+            step_number, cause = self._state.steps_done + 1, first_not_finite(self._runner, feeds)
             raise RunError(
-                f"the gradients are not finite at step {runner.steps_done + 1}, with a loss of "
-                f"{loss:g}; the weights and the optimizer's state are as before that step. "
-                f"{first_not_finite(runner, feeds)}. Lower the learning rate, or check the data"
+                f"the gradients are not finite at step {step_number}, with a loss of {loss:g}; "
+                f"the weights and the optimizer's state are as before that step. {cause}. "
+                "Lower the learning rate, or check the data"
             )
-        runner.steps_done += 1
+        self._state.steps_done += 1
         return loss
 
-    def _evaluate(self, cut: _Cut) -> float:
+    def _evaluate(self, batch: _Batch) -> float:
         unit = self._forward_unit(None)
-        totals = self._runner.run(unit, self._begin("evaluate", unit, cut)).totals
+        totals = self._runner.run(unit, self._feeds("evaluate", unit, batch)).totals
         del totals[state.GRAD_NORM]
         return self._record(totals)
 
@@ -268,10 +284,10 @@ class Pipeline:
         self._metrics = totals
         return totals["loss"]
 
-    def _begin_training(self, call: str, cut: _Cut) -> Feeds:
-        """`_begin`, and compile again if the script has frozen layers or switched modes."""
+    def _training_unit(self, call: str) -> Unit:
+        """Compiled again if the script has frozen layers or switched modes."""
         if settings := self._settings.changed():
-            self._begin(call, settings=settings)
+            self._meet(call, self._training, [], settings)
             self._compiler.recipe = self._compiler.recipe.successor(self._compiler.model)
             unit, guard = self._compile()
             with self._link.moving():
@@ -280,45 +296,41 @@ class Pipeline:
             self._forward_only.clear()
             for cached in ("_estimator", "_flops"):
                 vars(self).pop(cached, None)
-        return self._begin(call, self._training, cut)
+        return self._training
 
-    def _begin(
-        self,
-        call: str,
-        unit: Unit | None = None,
-        cut: _Cut | None = None,
-        batches: Batches | None = None,
-        settings: Sequence[int] = (),
-    ) -> Feeds:
-        """Meet the other ranks, and take over what the script has written since the last call."""
-        runner, running = self._runner, unit or self._training
+    def _feeds(self, call: str, unit: Unit, batch: _Batch, batches: Batches | None = None) -> Feeds:
+        """Begin a call that runs `unit`. A batch that one rank refuses is refused on all."""
+        batches = batches or self._batches
+        with self._lockstep.preparing(call):
+            parts = batches.cut(*batch) if isinstance(batch, _Whole) else batches.take(batch)
+            feeds = batches.feeds(parts, by_samples=unit.loss_is_mean)
+            sizes = shapes(feeds)
+            for each in sizes if unit.has(TENSOR_PARALLEL) else ():
+                unit.get(TENSOR_PARALLEL).check_lengths(each)
+            unit.get(OPEN_LIMITS).check(sizes)
+            if self._guard and unit.training:
+                self._guard.check(sizes)
+        fed = [each.item() for each in unit.get(GUARDS).feeds().values()]
+        self._meet(call, unit, feeds, [*fed, *unit.recipe.multipliers().values()])
+        return feeds
 
-        def prepare() -> Feeds:
-            if cut is None:
-                return []
-            feeds = (batches or self._batches).feeds(cut(), by_samples=running.loss_is_mean)
-            for each in shapes(feeds) if running.has(TENSOR_PARALLEL) else ():
-                running.get(TENSOR_PARALLEL).check_lengths(each)
-            running.get(OPEN_LIMITS).check(shapes(feeds))
-            if self._guard and running.training:
-                self._guard.check(shapes(feeds))
-            return feeds
-
+    def _begin(self, call: str) -> None:
+        """For a call that runs nothing."""
         self._settings.take_assigned_buffers()
-        written = runner.written_weights()
+        self._meet(call, self._training, [], [])
+
+    def _meet(self, call: str, unit: Unit, feeds: Feeds, changes: Sequence[object]) -> None:
+        """Meet the other ranks, and take over what the script has written since the last call."""
+        written = self._state.written_weights()
         given_state = self._compiler.recipe.given_state()
         is_given = given_state is not self._given_state
-        changes = [*settings, *shared_writes(self._training, written), *["optimizer"] * is_given]
-        if cut is not None:
-            fed = [each.item() for each in running.get(GUARDS).feeds().values()]
-            changes += [*fed, *running.recipe.multipliers().values()]
-        feeds = self._lockstep.begin(call, running, prepare, changes)
+        changes = [*changes, *shared_writes(self._training, written), *["optimizer"] * is_given]
+        self._lockstep.begin(call, unit, feeds, changes)
         if written:
-            runner.take_weights(written)
+            self._state.take_weights(written)
         if is_given:
             self._link.take_given_state()
             self._given_state = given_state
-        return feeds
 
     def _compile(self) -> tuple[Unit, LimitGuard | None]:
         """Also applies `memory_limit`, or else returns the guard that applies it to each batch."""
@@ -338,7 +350,7 @@ class Pipeline:
         self._settings.take_assigned_buffers()
         key = predicting.input_names if predicting else None, self._settings.forward_key()
         if key in self._forward_only and not self._forward_only[key].get(GUARDS).hold():
-            self._begin("evaluate", settings=[0])  # Connecting again takes all ranks.
+            self._meet("evaluate", self._training, [], [0])  # Connecting again takes all ranks.
             self._runner.unload(self._forward_only.pop(key))
         if key not in self._forward_only:
             self._forward_only[key] = self._compiler.evaluation(self._training, predicting)

@@ -23,8 +23,9 @@ from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.runtime import weights
-from paddle_pp_passes.runtime.lockstep import Feeds
-from paddle_pp_passes.runtime.runner import Outcome, Runner
+from paddle_pp_passes.runtime.runner import Runner
+from paddle_pp_passes.runtime.step import Outcome
+from paddle_pp_passes.runtime.step_inputs import Feeds
 from paddle_pp_passes.units import format_bytes
 
 # Rank 0 has the weights and the gradients of both steps.
@@ -57,9 +58,9 @@ def check_step(compiler: Compiler, runner: Runner, feeds: Feeds) -> CheckReport:
     unit, peers = runner.unit, runner.peers
     if too_large := peers.gather(_why_too_large(unit.model))[0]:
         raise ConfigError(too_large)
-    runner.stores()
+    runner.state.stores()
     before = runner.device.allocated_bytes()
-    saved = runner.host_copy()
+    saved = runner.state.host_copy()
     saved_bytes = runner.device.allocated_bytes() - before
     try:
         check = _Check(compiler, runner, feeds)
@@ -68,7 +69,7 @@ def check_step(compiler: Compiler, runner: Runner, feeds: Feeds) -> CheckReport:
             runner.switch(unit)
         seconds, peak = _measure(runner, feeds)
     finally:
-        if runner.is_usable:
+        if runner.state.is_usable:
             runner.switch(unit, saved)
     predicted, measured, ranks, caveats = gather_figures(
         unit, peers, feeds, seconds, peak - saved_bytes
@@ -82,7 +83,7 @@ def check_step(compiler: Compiler, runner: Runner, feeds: Feeds) -> CheckReport:
 def _measure(runner: Runner, feeds: Feeds) -> tuple[float, int]:
     """The time and the peak of a real step, after one that loads the plan."""
     for _ in range(2):
-        runner.drop_gradients()
+        runner.state.drop_gradients()
         runner.peers.gather(None)  # So that all start together.
         runner.device.take_peak_bytes()
         started = time.perf_counter()
@@ -162,10 +163,10 @@ class _Check:
         """Leaves the gradients in the accumulators. Also returns the loss scale."""
         runner = self._runner
         for _ in range(_MOST_OVERFLOWS):
-            runner.drop_gradients()
-            scale = runner.loss_scale()
-            outcome = runner.run(runner.unit, self._feeds, lambda: False)
-            if outcome.is_finite or runner.loss_scale() == scale:
+            runner.state.drop_gradients()
+            scale = runner.state.loss_scale()
+            outcome = runner.run(runner.unit, self._feeds, update=False)
+            if outcome.is_finite or runner.state.loss_scale() == scale:
                 break
         return outcome, scale or 1.0
 
@@ -176,7 +177,7 @@ class _Check:
                 self._compile(replace(self._model, signature=probed))
         except CompileError:  # The difference must be told even so.
             return {}
-        return runner.run(runner.unit, self._feeds, lambda: False).totals
+        return runner.run(runner.unit, self._feeds, update=False).totals
 
     def _reference(self, whole: dict[str, np.ndarray], replicas: list[Feeds]) -> Reference | None:
         reference = failure = None
@@ -193,7 +194,7 @@ class _Check:
 
     def _collect(self, kind: StateKind, names: set[str]) -> dict[str, np.ndarray]:
         """The whole tensors of which these states are parts, on rank 0."""
-        stores = {rank: store.only(names) for rank, store in self._runner.stores().items()}
+        stores = {rank: store.only(names) for rank, store in self._runner.state.stores().items()}
         found = weights.collect(self._runner.unit, stores, self._peers, kind)
         return {key: array for key, _, array in found if self._is_judge}
 

@@ -24,7 +24,7 @@ from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.paddle_internals.patching import applied
 from paddle_pp_passes.runtime import randomness
 from paddle_pp_passes.runtime.device import Device
-from paddle_pp_passes.runtime.lockstep import Feeds
+from paddle_pp_passes.runtime.step_inputs import Feeds
 
 MOST_UNSPLIT_BYTES = 4 * 2**30
 

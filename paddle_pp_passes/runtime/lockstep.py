@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -18,8 +19,7 @@ from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.runtime.runner import Runner
-
-Feeds = list[dict[str, np.ndarray]]
+from paddle_pp_passes.runtime.step_inputs import Feeds
 
 _CALLS = ("step", "evaluate", "predict", "check", "state_dict", "save", "load", "timeline")
 # The columns of what a rank tells. Two digests of each input follow them.
@@ -37,28 +37,36 @@ class Lockstep:
         self._pending: Callable[[], np.ndarray] | None = None
         self._names: Sequence[str] = ()
 
-    def begin(
-        self, call: str, unit: Unit, prepare: Callable[[], Feeds], changes: Sequence[object]
-    ) -> Feeds:
-        """Returns `prepare()`, or raises on all ranks if it or the comparison fails on any.
+    @contextmanager
+    def preparing(self, call: str) -> Iterator[None]:
+        """Before `begin`. If this rank refuses the call, so do the others, in their `begin`."""
+        try:
+            yield
+        except Error as error:
+            self.begin(call, self._runner.unit, [], (), error)
+            raise
 
-        `changes` is what the script has changed, as far as all ranks must know of it. After a step,
-        call `end`.
+    def begin(
+        self,
+        call: str,
+        unit: Unit,
+        feeds: Feeds,
+        changes: Sequence[object],
+        refusal: Error | None = None,
+    ) -> None:
+        """Raises on all ranks if their calls differ. Only a routine step leaves that to `end`.
+
+        `changes` is what the script has changed, as far as all ranks must know of it.
         """
         if self._peers.size == 1:
-            return prepare()
-        feeds, refusal = [], None
-        try:
-            feeds = prepare()
-        except Error as error:
-            refusal = error
+            return
         is_routine = bool(feeds) and not changes and shapes(feeds) == shapes(self._last_step)
         told = np.full(self._width, _NO_OPINION, np.float64)
         told[:_INPUTS] = (
             call == "step" and is_routine,
             refusal is not None,
             _CALLS.index(call),
-            self._runner.steps_done,
+            self._runner.state.steps_done,
             unit.recipe.learning_rate() if call == "step" else 0,
             zlib.crc32(repr(changes).encode()),
         )
@@ -73,7 +81,6 @@ class Lockstep:
             self.end(refusal)
         if call == "step":
             self._last_step = feeds
-        return feeds
 
     def agrees(self) -> bool:
         """Waits for the others' word on the call that has begun."""
@@ -98,8 +105,8 @@ class Lockstep:
         """Some ranks are already in a step, and wait for this one's messages."""
         idle = {state.SAMPLE_WEIGHT: np.zeros((), np.float64)}
         runner = self._runner
-        runner.run(runner.unit, [arrays | idle for arrays in self._last_step], lambda: False)
-        runner.drop_gradients()
+        runner.run(runner.unit, [arrays | idle for arrays in self._last_step], update=False)
+        runner.state.drop_gradients()
 
     def _digests(self, unit: Unit, feeds: Feeds) -> list[int]:
         """Of each input's shapes and contents. Zeros may stand for what this rank does not read."""

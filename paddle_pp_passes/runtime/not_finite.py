@@ -13,8 +13,8 @@ from paddle_pp_passes.ir.step.plan import Job
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.runtime.failures import locate, place_of
 from paddle_pp_passes.runtime.gauges import Gauge, GaugedPlan
-from paddle_pp_passes.runtime.lockstep import Feeds
 from paddle_pp_passes.runtime.runner import Runner
+from paddle_pp_passes.runtime.step_inputs import Feeds
 from paddle_pp_passes.schedule import Kind
 
 # A place in the order of the computation, and its description. The least is the first.
@@ -24,18 +24,18 @@ _Finding = tuple[list[int], str]
 def first_not_finite(runner: Runner, feeds: Feeds) -> str:
     """A sentence for the error. Every process calls it, with no gradients left from the step."""
     unit = runner.unit
-    gauged = {rank: GaugedPlan(unit.plans[rank]) for rank in runner.stores()}
+    gauged = {rank: GaugedPlan(unit.plans[rank]) for rank in runner.state.stores()}
     twin = copy.copy(unit)
     twin.plans = unit.plans | {rank: each.plan for rank, each in gauged.items()}
     twin.cpu_plans, twin.facts = {}, unit.facts - {Fact.CPU_PLANS}
     try:
-        results = runner.run(twin, feeds, lambda: False).results
+        results = runner.run(twin, feeds, update=False).results
     except RunError as error:  # The gauges take a little memory.
         return f"The search for the cause has failed: {error}"
     runner.unload(twin)
     findings = [each for rank in gauged for each in _in_values(unit, rank, gauged[rank], results)]
     findings = findings or list(_in_gradients(runner))
-    runner.drop_gradients()
+    runner.state.drop_gradients()
     found = [each for each in runner.peers.gather(min(findings, default=None)) if each]
     return min(found)[1] if found else "Only the sum of all their squares is too large"
 
@@ -74,7 +74,7 @@ def _in_gradients(runner: Runner) -> Iterator[_Finding]:
     """For what no op of a micro-batch made: a sum over them, or a hook's result."""
     unit = runner.unit
     order = {key: number for number, key in enumerate(unit.model.weights)}
-    for rank, store in runner.stores().items():
+    for rank, store in runner.state.stores().items():
         for update in unit.updates:
             if unit.schedule.placement[update.stage] == rank and _overflows(
                 store.read(update.gradient)

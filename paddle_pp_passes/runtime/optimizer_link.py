@@ -11,7 +11,7 @@ from paddle.base import core
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.runtime import state_dicts
-from paddle_pp_passes.runtime.runner import Runner
+from paddle_pp_passes.runtime.training_state import TrainingState
 
 _SPREAD = "this optimizer's state is spread over the ranks of a Pipeline"
 
@@ -19,8 +19,8 @@ _SPREAD = "this optimizer's state is spread over the ranks of a Pipeline"
 class OptimizerLink:
     """If this process has all of the state, the optimizer's accumulators share its memory."""
 
-    def __init__(self, optimizer: Any, runner: Runner) -> None:
-        self._optimizer, self._runner = optimizer, runner
+    def __init__(self, optimizer: Any, training: TrainingState) -> None:
+        self._optimizer, self._training = optimizer, training
         self._token = object()  # A note that held the link would keep the pipeline alive.
         self._shown: dict[tuple[str, str], Any] = {}
         """By slot and weight. A dictionary that the script took earlier has the same objects."""
@@ -45,20 +45,20 @@ class OptimizerLink:
 
     def take_given_state(self) -> None:
         """After the script's `set_state_dict`."""
-        self._runner.take_optimizer_state()
+        self._training.take_optimizer_state()
         if self._has_trained:
             self.show()
 
     def show(self) -> None:
-        runner, optimizer = self._runner, self._optimizer
-        unit, stores = runner.unit, runner.stores()
+        training, optimizer = self._training, self._optimizer
+        unit, stores = training.unit, training.stores()
         if any(each.kind is StateKind.OPTIMIZER for each in unit.states.values()):
             # For good, since the state of a weight that is frozen later waits where it was.
             is_split = any(each.placement.splits for each in unit.states.values())
             self._is_spread |= (
                 is_split or len(stores) < len(unit.plans) or bool(unit.sharding.buckets)
             )
-        for store in () if self._is_spread else (runner.parked, *stores.values()):
+        for store in () if self._is_spread else (training.parked, *stores.values()):
             for each in store.states.values():
                 if each.kind is StateKind.OPTIMIZER:
                     weight = unit.model.weights[str(each.key)]
@@ -71,7 +71,7 @@ class OptimizerLink:
 
     @contextmanager
     def moving(self) -> Iterator[None]:
-        """While the runner moves the state to new memory, which must free the old."""
+        """While the state moves to new memory, which must free the old."""
         if not self._is_own():
             yield
             return
@@ -81,7 +81,7 @@ class OptimizerLink:
         try:
             yield
         finally:
-            if self._runner.is_usable:
+            if self._training.is_usable:
                 self.show()
 
     def _is_own(self) -> bool:

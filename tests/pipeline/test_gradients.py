@@ -91,7 +91,7 @@ def test_every_schedule_with_replicas_that_stay_equal(schedule_mode):
     pipe, _ = assert_trains_like_plain_paddle(
         SMALL_MLP, slow_sgd, steps=2, dp_degree=2, pp_degree=2, schedule_mode=schedule_mode
     )
-    (store,) = pipe._runner.stores().values()
+    (store,) = pipe._state.stores().values()
     held = {name: store.read(name).tolist() for name in store.states if "@" not in name}
     copies = pipe._peers.gather(held)
     assert held

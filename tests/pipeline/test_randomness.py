@@ -90,6 +90,6 @@ def test_tensor_parallel_ranks_keep_their_shared_weights_equal():
     model = DROPPING_GPT.model()
     pipe = DROPPING_GPT.pipeline(mp_degree=2)
     pipe.step(*DROPPING_GPT.batch(2))
-    (store,) = pipe._runner.stores().values()
+    (store,) = pipe._state.stores().values()
     ours, theirs = pipe._peers.gather(store.read("layers.0.norm1.weight").tolist())
     assert ours == theirs != model.layers[0].norm1.weight.tolist()

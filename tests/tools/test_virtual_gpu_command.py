@@ -76,7 +76,7 @@ from virtual_gpu import driver
 from tests.support.problems import SMALL_MLP
 
 pipe = SMALL_MLP.fixed().pipeline(device="gpu")
-(store,) = pipe._runner.stores().values()
+(store,) = pipe._state.stores().values()
 bucket = paddle.zeros([9])
 store.tensor("layers.0.bias")._share_data_with(bucket.get_tensor()._slice(1, 9))
 for _ in range(2):

@@ -87,7 +87,7 @@ def test_a_host_value_that_is_declared_on_the_device(monkeypatch):
 
 
 def test_a_kernel_that_runs_past_the_end_of_its_tensors():
-    place = pipeline()._runner.place
+    place = pipeline()._state.place
     scores = paddle.to_tensor(np.zeros((1, 3, 32, 32), "float32"), place=place)
     paddle._C_ops.fused_softmax_mask_upper_triangle(scores)
     found = [fault.partition("triangle outside a job ")[2] for fault in driver.take_faults()]
@@ -95,7 +95,7 @@ def test_a_kernel_that_runs_past_the_end_of_its_tensors():
 
 
 def test_a_write_past_the_end_of_device_memory():
-    place = pipeline()._runner.place
+    place = pipeline()._state.place
     whole = paddle.to_tensor(np.zeros(64, "float32"), place=place)
     whole.get_tensor()._set_dims([65])
     paddle._C_ops.fill_diagonal_(whole.as_strided([2, 2], [63, 1]), 1.0, 0, False)
@@ -104,7 +104,7 @@ def test_a_write_past_the_end_of_device_memory():
 
 def test_a_misaligned_view():
     pipe = pipeline()
-    (store,) = pipe._runner.stores().values()
+    (store,) = pipe._state.stores().values()
     if pipe.rank == 0:
         bucket = paddle.base.core.DenseTensor()
         bucket.set(np.zeros(9, "float32"), store.place)

@@ -17,17 +17,17 @@ from paddle_pp_passes.runtime.checkpoint import frozen
 from paddle_pp_passes.runtime.checkpoint.format import Checkpoint, Manifest, StoredWeight
 from paddle_pp_passes.runtime.checkpoint.parts import Part
 from paddle_pp_passes.runtime.checkpoint.tensor_files import LazyArray
-from paddle_pp_passes.runtime.runner import Runner
 from paddle_pp_passes.runtime.states import StateStore
+from paddle_pp_passes.runtime.training_state import TrainingState
 from paddle_pp_passes.runtime.transport.peers import Peers
 
 _SCALARS = (state.LOSS_SCALE, state.GOOD_STEPS)
 _Result = TypeVar("_Result")
 
 
-def save(runner: Runner, folder: Path, extra: Mapping[str, Any]) -> None:
-    peers = runner.peers
-    found = _held(runner, with_optimizer=True, with_parked=True)
+def save(training: TrainingState, folder: Path, extra: Mapping[str, Any]) -> None:
+    peers = training.peers
+    found = _held(training, with_optimizer=True, with_parked=True)
     held = {part: (store, each) for store, each, part in found}
     writers: dict[str, int] = {}
     for rank, offered in enumerate(peers.gather(list(map(repr, held)))):
@@ -43,7 +43,7 @@ def save(runner: Runner, folder: Path, extra: Mapping[str, Any]) -> None:
 
     def publish() -> None:
         if peers.rank == 0:
-            files.publish(folder, _manifest(runner, parts, extra))
+            files.publish(folder, _manifest(training, parts, extra))
 
     try:
         parts = [part for written in peers.gather(_on_all(peers, write)) for part in written]
@@ -53,10 +53,10 @@ def save(runner: Runner, folder: Path, extra: Mapping[str, Any]) -> None:
             files.remove_unused_parts(folder)
 
 
-def load(runner: Runner, folder: Path, *, weights_only: bool) -> dict[str, Any]:
+def load(training: TrainingState, folder: Path, *, weights_only: bool) -> dict[str, Any]:
     """Everything is checked before anything changes, and then read again, tensor by tensor."""
-    rank, held = runner.unit.process, _held(runner, with_optimizer=not weights_only)
-    offered = runner.peers.gather([part[:2] for *_, part in held])
+    rank, held = training.unit.process, _held(training, with_optimizer=not weights_only)
+    offered = training.peers.gather([part[:2] for *_, part in held])
     wanted = {(key, slot) for pairs in offered for key, slot in pairs}
 
     def to_park(checkpoint: Checkpoint) -> list[State]:
@@ -65,9 +65,9 @@ def load(runner: Runner, folder: Path, *, weights_only: bool) -> dict[str, Any]:
 
     def check() -> Checkpoint:
         checkpoint = Checkpoint(folder)
-        _check_model(checkpoint, _stored_weights(runner))
+        _check_model(checkpoint, _stored_weights(training))
         if not weights_only:
-            _check_optimizer(checkpoint, runner.unit.recipe.name, wanted)
+            _check_optimizer(checkpoint, training.unit.recipe.name, wanted)
         parked = (Part.of(each, rank) for each in to_park(checkpoint))
         for part in (*(part for *_, part in held), *parked):
             if part[:2] in checkpoint.tensors:
@@ -84,17 +84,17 @@ def load(runner: Runner, folder: Path, *, weights_only: bool) -> dict[str, Any]:
             else:  # Its weight had not been trained yet.
                 store.fill(each.name, each.fill)
         if not weights_only:
-            runner.parked = frozen.parked_store(checkpoint, to_park(checkpoint), rank)
+            training.parked = frozen.parked_store(checkpoint, to_park(checkpoint), rank)
 
-    checkpoint = _on_all(runner.peers, check)
-    _on_all(runner.peers, read)
+    checkpoint = _on_all(training.peers, check)
+    _on_all(training.peers, read)
     manifest = checkpoint.manifest
-    runner.refresh_working_copies()
+    training.refresh_working_copies()
     if not weights_only:
-        runner.seed, runner.steps_done = manifest.seed, manifest.steps_done
-        if manifest.lr_scheduler and runner.unit.recipe.scheduler:
-            runner.unit.recipe.scheduler.set_state_dict(manifest.lr_scheduler)
-        for store in runner.stores().values():
+        training.seed, training.steps_done = manifest.seed, manifest.steps_done
+        if manifest.lr_scheduler and training.unit.recipe.scheduler:
+            training.unit.recipe.scheduler.set_state_dict(manifest.lr_scheduler)
+        for store in training.stores().values():
             for name in manifest.scalars.keys() & store.states.keys():
                 store.fill(name, manifest.scalars[name])
     return manifest.extra
@@ -113,42 +113,42 @@ def _lazy(store: StateStore, each: State) -> LazyArray:
 
 
 def _held(
-    runner: Runner, *, with_optimizer: bool, with_parked: bool = False
+    training: TrainingState, *, with_optimizer: bool, with_parked: bool = False
 ) -> list[tuple[StateStore, State, Part]]:
     """A tensor that is not in the model's `state_dict` is not in a checkpoint either."""
-    unit = runner.unit
+    unit = training.unit
     kinds = (StateKind.WEIGHT, StateKind.OPTIMIZER) if with_optimizer else (StateKind.WEIGHT,)
-    saved, stores = _stored_weights(runner), runner.stores(complete=with_optimizer).values()
+    saved, stores = _stored_weights(training), training.stores(complete=with_optimizer).values()
     return [
         (store, each, Part.of(each, unit.process))
-        for store in (*stores, *[runner.parked] * with_parked)
+        for store in (*stores, *[training.parked] * with_parked)
         for each in store.states.values()
         if each.kind in kinds and each.key in saved
     ]
 
 
-def _stored_weights(runner: Runner) -> dict[str, StoredWeight]:
+def _stored_weights(training: TrainingState) -> dict[str, StoredWeight]:
     return {
         key: StoredWeight(
             shape=weight.full_type.shape,
             dtype=weight.full_type.dtype,
             saved_keys=weight.saved_keys,
         )
-        for key, weight in runner.unit.model.weights.items()
-        if weight.saved_keys or runner.unit.recipe.trains(key)
+        for key, weight in training.unit.model.weights.items()
+        if weight.saved_keys or training.unit.recipe.trains(key)
     }
 
 
-def _manifest(runner: Runner, parts: list[Any], extra: Mapping[str, Any]) -> Manifest:
-    scheduler, store = runner.unit.recipe.scheduler, next(iter(runner.stores().values()))
+def _manifest(training: TrainingState, parts: list[Any], extra: Mapping[str, Any]) -> Manifest:
+    scheduler, store = training.unit.recipe.scheduler, next(iter(training.stores().values()))
     return Manifest(
-        steps_done=runner.steps_done,
-        seed=runner.seed,
-        optimizer=runner.unit.recipe.name,
+        steps_done=training.steps_done,
+        seed=training.seed,
+        optimizer=training.unit.recipe.name,
         lr_scheduler=scheduler and _as_json(scheduler.state_dict(), "the LR scheduler's state"),
         scalars={name: float(store.read(name)) for name in _SCALARS if name in store.states},
         extra=_as_json(dict(extra), "extra"),
-        weights=_stored_weights(runner),
+        weights=_stored_weights(training),
         parts=parts,
     )
 

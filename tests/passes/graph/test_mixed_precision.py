@@ -37,7 +37,7 @@ DOUBLE_MLP = Problem(MLP, doubles)
 
 
 def scale_of(pipe):
-    (scale,) = {float(store.read(state.LOSS_SCALE)) for store in pipe._runner.stores().values()}
+    (scale,) = {float(store.read(state.LOSS_SCALE)) for store in pipe._state.stores().values()}
     return scale
 
 
@@ -82,10 +82,10 @@ def assert_an_overflow_on_the_first_stage_skips_the_step():
     )
     x, y = DOUBLE_MLP.batch(2)
     for each in (pipe, clean):  # So that a huge input meets no weight, and only its gradient.
-        for store in each._runner.stores().values():
+        for store in each._state.stores().values():
             if "layers.0.weight" in store.states:
                 store.fill("layers.0.weight", 0)
-        each._runner.refresh_working_copies()
+        each._state.refresh_working_copies()
     before = weights_of(pipe)
     assert np.isfinite(pipe.step(x * 1e35, y))
     np.testing.assert_equal(weights_of(pipe), before)

@@ -104,7 +104,7 @@ def test_masks_differ_on_parts_and_agree_on_whole_values(sequence_parallel):
         pipe = problem.pipeline(microbatch_size=1, schedule_mode="1F1B", **options)
         before = weights_of(pipe)
         pipe.step(*problem.batch(1))
-        (store,) = pipe._runner.stores().values()
+        (store,) = pipe._state.stores().values()
         kept = {key: np.round(before[key] - own) for key, own in weights_of(pipe).items()}
         return kept["inner"].reshape(2, -1), kept["outer"], store.read("outer")
 

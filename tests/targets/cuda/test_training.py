@@ -110,7 +110,7 @@ def test_float16_skips_a_step_that_overflows_and_then_trains(layout):
     pipe = GPT.pipeline(device="gpu", accumulate_steps=2, mix_precision=precision, **layout)
     assert np.isfinite(pipe.step(*GPT.batch(4)))
     np.testing.assert_equal(weights_of(pipe), weights_of(GPT.model()))
-    (store,) = pipe._runner.stores().values()
+    (store,) = pipe._state.stores().values()
     assert store.read(state.LOSS_SCALE) == 2.0**6
     assert_step_rounds_like("float16", pipe, GPT, layout.get("dp_degree", 1))
 

@@ -1,0 +1,148 @@
+"""What this process keeps from step to step: the states of its pipeline ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from paddle.base import core
+
+from paddle_pp_passes.errors import RunError
+from paddle_pp_passes.ir.distributed.topology import Mesh
+from paddle_pp_passes.ir.step import reached, state
+from paddle_pp_passes.ir.step.state import State, StateKind
+from paddle_pp_passes.ir.unit import Unit
+from paddle_pp_passes.runtime import relayout, weights
+from paddle_pp_passes.runtime.changes import WeightWatch
+from paddle_pp_passes.runtime.checkpoint.parts import Part
+from paddle_pp_passes.runtime.device import device_for
+from paddle_pp_passes.runtime.states import StateStore
+from paddle_pp_passes.runtime.transport.peers import Peers
+
+
+def own_ranks(mesh: Mesh, peers: Peers) -> Sequence[int]:
+    """With peers, a process runs one pipeline rank. Alone, it runs them all."""
+    return [mesh.pipeline.index(peers.rank)] if peers.size > 1 else range(mesh.pp_degree)
+
+
+class TrainingState:
+    def __init__(self, unit: Unit, peers: Peers, seed: int) -> None:
+        self.unit = unit
+        """The training unit, whose layout the states have."""
+        self.peers, self.seed, self.steps_done = peers, seed, 0
+        self.place = device_for(unit.device).place()
+        self.ranks = own_ranks(unit.mesh, peers)
+        self._stores = {rank: StateStore(self.place) for rank in self.ranks}
+        self.parked = StateStore(core.CPUPlace())
+        """The optimizer's state for weights that were trained once, and are frozen now."""
+        self._watch: WeightWatch | None = None  # Once the stores have the weights.
+        self._unusable: str | None = None
+
+    @property
+    def is_usable(self) -> bool:
+        return self._unusable is None
+
+    def stores(self, *, complete: bool = True) -> dict[int, StateStore]:
+        """Each own rank's states, made at the first call: all of them, or at least the weights."""
+        if self._unusable:
+            raise RunError(f"the pipeline {self._unusable}")
+        if self._watch is None:
+            weights.distribute(self.unit, self._stores, self.peers, self.seed)
+            self._watch = WeightWatch(self.unit.model.tensors())
+            self.refresh_working_copies()
+        if complete:
+            for rank, store in self._stores.items():
+                self._allocate_training_state(rank, store)
+        return self._stores
+
+    def refresh_working_copies(self) -> None:
+        """After weights were written from outside a step."""
+        weights.refresh_working_copies(self.unit, self._stores, self.peers)
+
+    def loss_scale(self) -> float | None:
+        """That of the next step, if the loss is scaled."""
+        if state.LOSS_SCALE not in self.unit.states:
+            return None
+        return float(next(iter(self.stores().values())).read(state.LOSS_SCALE))
+
+    def written_weights(self) -> list[str]:
+        """The keys of the model's tensors that the script has written since they were taken."""
+        return self._watch.written() if self._watch else []
+
+    def take_weights(self, keys: Sequence[str]) -> None:
+        """Bring every copy and part of these up to date with the model's tensors."""
+        weights.take_from_model(self.unit, self.stores(complete=False), keys)
+        self._watch = WeightWatch(self.unit.model.tensors())
+        self.refresh_working_copies()
+
+    def take_optimizer_state(self) -> None:
+        """Go on from the state that the optimizer object has."""
+        for store in (*self._stores.values(), self.parked):
+            self._take_slots(store, list(store.states.values()))
+
+    def host_copy(self) -> StateStore:
+        """This process's weights and optimizer state, for `move`."""
+        return relayout.host_copy([*self.stores().values(), self.parked])
+
+    def move(self, unit: Unit, saved: StateStore | None) -> None:
+        """Lay out `saved`, or else the present state, as `unit` does. All ranks must call it."""
+        if self._watch is None:
+            self.unit = unit
+            return
+        saved = saved or self.host_copy()
+        for store in self._stores.values():
+            store.release()
+        for weight in unit.model.weights.values():
+            weights.free_in_model(weight)
+        earlier, self.unit = self.unit, unit
+        kept = [key for key, each in unit.model.weights.items() if each.tensor._is_initialized()]
+        weights.take_from_model(unit, self._stores, kept)
+        relayout.restore(saved, unit, self.stores(), self.peers)
+        if self.steps_done:
+            relayout.keep_updating(earlier, self._stores.values())
+        self.parked = saved
+        weights.show_in_model(unit, self._stores)
+        self._watch = WeightWatch(unit.model.tensors())
+        self.refresh_working_copies()
+
+    def _allocate_training_state(self, rank: int, store: StateStore) -> None:
+        new = [each for each in self.unit.states_of(rank) if each.name not in store.states]
+        store.allocate(new)
+        self._take_slots(store, new)
+
+    def _take_slots(self, store: StateStore, states: Sequence[State]) -> None:
+        model = self.unit.model
+        for slot in (each for each in states if each.kind is StateKind.OPTIMIZER):
+            weight = model.weights[str(slot.key)]
+            earlier = self.unit.recipe.existing_slot(weight, str(slot.slot))
+            if earlier is not None:
+                part = Part.of(slot, self.unit.process)
+                store.write(slot.name, part.cut(np.asarray(earlier)))
+            elif slot.slot == reached.SLOT and self.unit.recipe.has_had_gradient(weight):
+                store.fill(slot.name, 1)
+
+    def add_evaluation_state(self, unit: Unit, rank: int, store: StateStore) -> None:
+        """What only evaluation reads, or what it reads before any step has made it."""
+        for each in unit.states_of(rank):
+            if each.name not in store.states and each.name in unit.plans[rank].states:
+                store.allocate([*unit.buckets_around(each), each])
+                if each.kind is StateKind.WEIGHT:
+                    store.write(each.name, unit.model.weights[each.name].tensor.numpy())
+                elif each.kind is StateKind.WORKING_COPY:
+                    store.write_converted(each.name, store.read(str(each.key)))
+
+    def drop_gradients(self) -> None:
+        """Forget what a step has added up."""
+        for store in self._stores.values():
+            for name, held in store.states.items():
+                if held.kind is StateKind.GRADIENT or name.startswith(state.RUNNING_LOSS):
+                    store.fill(name, 0)
+
+    def give_up(self, reason: str) -> None:
+        """Refuse any further use."""
+        self._unusable = reason
+
+    def release(self) -> None:
+        self.give_up("is closed")
+        for store in (*self._stores.values(), self.parked):
+            store.release()
