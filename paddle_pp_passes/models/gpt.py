@@ -11,7 +11,8 @@ import paddle.nn.functional as F
 from paddle import Tensor, nn
 
 from paddle_pp_passes.errors import ConfigError
-from paddle_pp_passes.models.loss import mean_cross_entropy
+from paddle_pp_passes.models.documents import kept_apart, positions_of
+from paddle_pp_passes.models.loss import at_labels, mean_cross_entropy
 
 # Low enough to vanish in a softmax, and still finite in float16.
 _MASKED = -1e4
@@ -118,15 +119,20 @@ class GPT(nn.Layer):
         self.layers = nn.LayerList([Block(config) for _ in range(config.num_layers)])
         self.final_norm = nn.LayerNorm(width, config.layer_norm_epsilon)
 
-    def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
-        length = tokens.shape[1]
+    def forward(
+        self,
+        tokens: Tensor,
+        labels: Tensor,
+        position_ids: Tensor | None = None,
+        labelled: Tensor | None = None,
+    ) -> Tensor:
+        length, positions = tokens.shape[1], positions_of(tokens, position_ids)
         dtype = self.word_embeddings.weight.dtype
         mask = paddle.triu(paddle.full([length, length], _MASKED, dtype), 1)
-        x = self.dropout(
-            self.word_embeddings(tokens) + self.position_embeddings(paddle.arange(length))
-        )
+        mask = kept_apart(mask, positions, _MASKED)
+        x = self.dropout(self.word_embeddings(tokens) + self.position_embeddings(positions))
         for layer in self.layers:
             x = layer(x, mask)
-        x = self.final_norm(x)
+        x, labels = at_labels(self.final_norm(x), labels, labelled)
         logits = paddle.matmul(x, self.word_embeddings.weight, transpose_y=True)
         return mean_cross_entropy(logits, labels)

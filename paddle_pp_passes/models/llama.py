@@ -14,7 +14,8 @@ from paddle import Tensor, nn
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.models import rotary
-from paddle_pp_passes.models.loss import mean_cross_entropy
+from paddle_pp_passes.models.documents import kept_apart, positions_of
+from paddle_pp_passes.models.loss import at_labels, mean_cross_entropy
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class RMSNorm(nn.Layer):
 
 
 class RotaryEmbedding(nn.Layer):
-    """Gives the cosine and the sine of each position's angles, both [sequence, 1, head size]."""
+    """Gives the cosine and the sine of each position's angles, both [..., 1, head size]."""
 
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
@@ -104,9 +105,9 @@ class RotaryEmbedding(nn.Layer):
         # Feature i turns with feature i + head_size / 2.
         self.register_buffer("frequencies", paddle.to_tensor(pairs + pairs), persistable=False)
 
-    def forward(self, length: int) -> tuple[Tensor, Tensor]:
-        positions = paddle.arange(length).astype(self.frequencies.dtype)
-        angles = positions.unsqueeze([1, 2]) * self.frequencies
+    def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        new_axes = [positions.ndim, positions.ndim + 1]
+        angles = positions.astype(self.frequencies.dtype).unsqueeze(new_axes) * self.frequencies
         if self.amplitude == 1:
             return angles.cos(), angles.sin()
         return angles.cos() * self.amplitude, angles.sin() * self.amplitude
@@ -191,14 +192,20 @@ class Llama(nn.Layer):
         if not config.tie_word_embeddings:
             self.lm_head = _linear(config, width, config.vocab_size, bias=False)
 
-    def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
-        length = tokens.shape[1]
-        cos, sin = self.rotary_emb(length)
-        mask = self._mask(length)
+    def forward(
+        self,
+        tokens: Tensor,
+        labels: Tensor,
+        position_ids: Tensor | None = None,
+        labelled: Tensor | None = None,
+    ) -> Tensor:
+        positions = positions_of(tokens, position_ids)
+        cos, sin = self.rotary_emb(positions)
+        mask = kept_apart(self._mask(tokens.shape[1]), positions, -math.inf)
         x = self._embed(tokens)
         for layer in self.layers:
             x = layer(x, cos, sin, mask)
-        x = self.norm(x)
+        x, labels = at_labels(self.norm(x), labels, labelled)
         if self.config.tie_word_embeddings:
             logits = paddle.matmul(x, self.embed_tokens.weight, transpose_y=True)
         else:

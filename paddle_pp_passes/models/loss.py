@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
 from paddle_pp_passes.models.registry import IGNORE_INDEX
+
+
+def at_labels(x: Tensor, labels: Tensor, labelled: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Those rows of `x` that the head must predict from, and their labels.
+
+    `labelled` has the indices of the positions that have a label, counted through the whole batch.
+    """
+    if labelled is None:
+        return x, labels
+    return paddle.gather(x.flatten(0, 1), labelled), paddle.gather(labels.flatten(), labelled)
 
 
 def mean_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

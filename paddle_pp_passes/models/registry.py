@@ -2,6 +2,7 @@
 
 The model `Name` is the file `models/name.py`, with a dataclass `NameConfig` whose fields are keys
 of a job's Model section, and a layer `Name(config)` that maps tokens and labels to the loss.
+It also takes `position_ids`, as in `documents.py`, and `labelled`, as in `loss.py`.
 """
 
 from __future__ import annotations

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from paddle_pp_passes.analysis.patterns.constants import Constants
+from paddle_pp_passes.analysis.patterns import documents
+from paddle_pp_passes.analysis.patterns.constants import Constants, Triangle
 from paddle_pp_passes.analysis.patterns.matching import (
     before_casts,
     content_readers,
@@ -14,6 +16,7 @@ from paddle_pp_passes.analysis.patterns.matching import (
     made_by,
     only_reader,
     ops_between,
+    other_operand,
     source,
 )
 from paddle_pp_passes.analysis.patterns.sizes import Size, Sizes
@@ -61,8 +64,17 @@ class Scores:
     masks: list[Mask] = field(default_factory=list)
     is_causal: bool = False
     """The masks hide exactly each query's later keys, and there are as many queries as keys."""
+    bounds: tuple[documents.Bound, ...] = ()
+    """If any: the masks hide the later keys and those beyond these bounds, and nothing else."""
+    zeroing: Operation | None = None
+    """With bounds: a product that makes the hidden weights zero, also where a query sees none."""
     is_shared: bool = False
     """Other ops read the scores too."""
+
+    @property
+    def needs_masks(self) -> bool:
+        """Whether a kernel must be given the masks' own contents."""
+        return bool(self.masks) and not (self.is_causal or self.bounds)
 
 
 @dataclass
@@ -104,14 +116,37 @@ def find_scores(softmax: Operation, constants: Constants, sizes: Sizes) -> Score
     elif scores.masks and _hide_later_keys(scores.masks, constants):
         queries, keys = sizes(scores.product.result(0))[-2:]
         scores.is_causal = queries == keys
+    elif cases := list(documents.cases([mask.value for mask in scores.masks], x.ndim)):
+        queries, keys = sizes(scores.product.result(0))[-2:]
+        if queries == keys:
+            _find_bounds(scores, softmax.result(0), cases)
     return scores
+
+
+def _find_bounds(scores: Scores, weights: Value, cases: list[documents.Supposing]) -> None:
+    within, *beyond = cases
+    added = [_added(scores.masks, case) for case in beyond]
+    if not _hide_later_keys(scores.masks, within) or None in added:
+        return
+    hiding, bounds = max(max(each) for each in added if each), tuple(within.bounds.values())
+    zeroing = only_reader(weights, "multiply")
+    if zeroing:
+        factor = other_operand(zeroing, weights)
+        found = [case.triangle(factor) for case in cases]
+        is_same_mask = len(within.bounds) == len(bounds) and within.lines_up(factor, weights.ndim)
+        if not is_same_mask or found != [(1, 0), *[(0, 0)] * len(beyond)]:
+            return
+    # Ends may leave a query without keys. It gets zeros from a kernel, but not from a finite mask.
+    sees_itself = all(bound.kind != "ends" for bound in bounds)
+    if hiding <= HIDING and (sees_itself or zeroing or hiding == -math.inf):
+        scores.bounds, scores.zeroing = bounds, zeroing
 
 
 def find_attention(
     softmax: Operation, scores: Scores, constants: Constants, sizes: Sizes
 ) -> Attention | str:
     """Or else what keeps the softmax and its neighbours from being one attention."""
-    weights = softmax.result(0)
+    weights = (scores.zeroing or softmax).result(0)
     if dropout := only_reader(weights, "dropout"):
         weights = dropout.result(0)
     mixing = only_reader(weights, *_PRODUCTS)
@@ -238,17 +273,23 @@ def _before_broadcast(condition: Value, constants: Constants) -> Value:
 
 
 def _hide_later_keys(masks: list[Mask], constants: Constants) -> bool:
+    added = _added(masks, constants)
+    return added is not None and added.lower == 0 and added.upper <= HIDING
+
+
+def _added(masks: list[Mask], constants: Constants) -> Triangle | None:
+    """What the masks together add to the scores."""
     lower = upper = 0.0
     for mask in masks:
         found = constants.triangle(mask.value)
         if found is None:
-            return False
+            return None
         if mask.hides_where is not None:
             added = [mask.factor if bool(side) == mask.hides_where else 0 for side in found]
         else:
             added = [side * mask.factor for side in found]
         lower, upper = lower + added[0], upper + added[1]
-    return lower == 0 and upper <= HIDING
+    return Triangle(lower, upper)
 
 
 _Factor = tuple[Value, list[str]]

@@ -43,21 +43,21 @@ class Triangle(NamedTuple):
     upper: float
 
 
-class _Counting(NamedTuple):
+class Counting(NamedTuple):
     """0, 1, 2 and so on along one axis."""
 
     axis: int
     """Counted from the end."""
 
 
-_Contents = Triangle | _Counting | None
+Contents = Triangle | Counting | None
 
 
 class Constants:
     """Answers for the values of one program, until an op is erased."""
 
     def __init__(self) -> None:
-        self._known: dict[ValueId, _Contents] = {}
+        self._known: dict[ValueId, Contents] = {}
 
     def triangle(self, value: Value) -> Triangle | None:
         contents = self._contents(value, 0)
@@ -93,7 +93,7 @@ class Constants:
         found = None if op is None else self.affine(op)
         return (found[0], found[1]) if found and not found[2] else None
 
-    def _contents(self, value: Value, depth: int) -> _Contents:
+    def _contents(self, value: Value, depth: int) -> Contents:
         op, key = value.get_defining_op(), value_id(value)
         if op is None or depth > _DEEPEST or not is_tensor(value):
             return None
@@ -109,7 +109,7 @@ class Constants:
             self._known[key] = None if is_lost or is_overwritten else found
         return self._known[key]
 
-    def _evaluate(self, op: Operation, result: Value, depth: int) -> _Contents:
+    def _evaluate(self, op: Operation, result: Value, depth: int) -> Contents:
         name, dtype = ops.short_name(op), dtype_name(result.dtype)
         if name == "full":
             return _in_dtype(dtype, *[op.attrs()["value"]] * 2)
@@ -121,7 +121,7 @@ class Constants:
             return _in_dtype(dtype, *fill) if isinstance(fill, Triangle) else None
         if name == "arange":
             start, _, step = map(self.number, op.operands_source())
-            return _Counting(-1) if (start, step) == (0, 1) and "int" in dtype else None
+            return Counting(-1) if (start, step) == (0, 1) and "int" in dtype else None
         if name in (*_KEEP_ELEMENTS, "slice"):
             return _rearranged(self._contents(op.operand_source(0), depth), op)
         name = _BITWISE.get(name, name) if dtype == "bool" else name
@@ -132,6 +132,8 @@ class Constants:
             if (contents := self._contents(value, depth)) is None:
                 return None
             operands.append(contents)
+        if name == "cast" and isinstance(operands[0], Counting):
+            return operands[0] if dtype in ("int32", "int64") else None
         if all(isinstance(each, Triangle) for each in operands):
             found = _apply(op, name, [np.array(each, np.float64) for each in operands])
             return None if found is None else _in_dtype(dtype, *found)
@@ -160,16 +162,16 @@ def _apply(op: Operation, name: str, operands: list[np.ndarray]) -> Any:
     return x if name == "cast" else _FUNCTIONS[name](*operands)
 
 
-def _compare_positions(name: str, operands: list[Triangle | _Counting]) -> Triangle | None:
+def _compare_positions(name: str, operands: list[Triangle | Counting]) -> Triangle | None:
     # An element on the diagonal, one below it and one above it.
-    samples: dict[object, list[int]] = {_Counting(-2): [1, 1, 0], _Counting(-1): [1, 0, 1]}
+    samples: dict[object, list[int]] = {Counting(-2): [1, 1, 0], Counting(-1): [1, 0, 1]}
     if name not in _COMPARISONS or set(operands) != set(samples):
         return None
     on, below, above = _COMPARISONS[name](*(samples[each] for each in operands))
     return Triangle(float(on), float(above)) if on == below else None
 
 
-def _rearranged(contents: _Contents, op: Operation) -> _Contents:
+def _rearranged(contents: Contents, op: Operation) -> Contents:
     before, after, name = op.operand_source(0).shape, op.result(0).shape, ops.short_name(op)
     if contents is None or (isinstance(contents, Triangle) and contents.lower == contents.upper):
         return contents
@@ -181,4 +183,4 @@ def _rearranged(contents: _Contents, op: Operation) -> _Contents:
     if isinstance(contents, Triangle):
         return contents if before[-2:] == after[-2:] else None
     long = [[axis - len(s) for axis, size in enumerate(s) if size != 1] for s in (before, after)]
-    return _Counting(long[1][0]) if len(long[0]) == len(long[1]) == 1 else None
+    return Counting(long[1][0]) if len(long[0]) == len(long[1]) == 1 else None

@@ -48,6 +48,18 @@ class Rotation(NamedTuple):
     angle_sizes: list[Size]
     """Those of `cos` and `sin`, with as many axes as `x` has."""
 
+    @property
+    def kernel_order(self) -> list[int]:
+        """The axes of the batch, the sequence, the heads and the features; none if unclear."""
+        for order in ([0, 1, 2, 3], [0, 2, 1, 3]):
+            batch, length, _, width = (self.sizes[axis] for axis in order)
+            angles = [self.angle_sizes[axis] for axis in order]
+            if not (isinstance(batch, int) or isinstance(angles[0], int)):
+                batch = angles[0]  # Perhaps another feed's, but all have the same samples.
+            if angles in ([1, length, 1, width], [batch, length, 1, width]):
+                return order
+        return []
+
 
 def find_rms_norm(root: Operation, constants: Constants) -> RMSNorm | None:
     """`root` is a square root or its reciprocal."""

@@ -16,6 +16,7 @@ from paddle_pp_passes.ir import ops
 from paddle_pp_passes.models.llama import Llama, LlamaConfig
 from paddle_pp_passes.targets.cpu.native import library, usage
 from tests.analysis.memory.probes import estimated_and_measured
+from tests.support import documents
 from tests.support.commands import ROOT
 from tests.support.problems import SMALL_GPT, gpt_problem, tokens
 from tests.support.reference import Problem, assert_trains_like_plain_paddle, clipped_adamw, sgd
@@ -68,7 +69,17 @@ def kernels(unit):
             SMALL_GPT,
             {"attention": 2, "layer_norm": 5, "gelu": 2, "add_product": 1, "add_linear": 12},
         ),
-        (LLAMA, {"attention": 2, "rms_norm": 5, "swiglu": 2, "rotate": 4, "add_product": 15}),
+        (
+            LLAMA,
+            {
+                "attention": 2,
+                "rms_norm": 5,
+                "swiglu": 2,
+                "rotate": 4,
+                "add_lookups": 1,
+                "add_product": 15,
+            },
+        ),
         (CROSS, {"attention": 1, "layer_norm": 2, "gelu": 1, "add_linear": 3}),
     ],
     ids=["GPT", "Llama", "cross-attention"],
@@ -78,6 +89,14 @@ def test_gradients(problem, expected, options):
     pipe, _ = assert_trains_like_plain_paddle(problem, sgd, pp_degree=2, **options)
     found = kernels(pipe._training)
     assert "recompute" in options or {name: found[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_documents_and_windows(is_fixed):
+    problem = documents.documents_problem(*documents.WITH_ENDS, *documents.LOOKALIKES, length=150)
+    pipe, _ = assert_trains_like_plain_paddle(problem.fixed() if is_fixed else problem, samples=6)
+    found = kernels(pipe._training)
+    assert (found["document_attention"], found["attention"]) == (len(documents.WITH_ENDS), 0)
 
 
 def test_adamw_and_evaluation():

@@ -33,8 +33,11 @@ _ADDED_PRODUCT = OpTraits(family=Family.MATMUL, flops=_added_product_flops)
 _ATTENTION = OpTraits(family=Family.ATTENTION, flops=attention_flops)
 
 ENTRIES: Entries = [
-    ("custom_op.pp_attention", replace(_ATTENTION, result_shapes=_attention_shape)),
-    ("custom_op.pp_attention_grad", replace(_ATTENTION, result_shapes=_like_operands)),
+    *(
+        (f"custom_op.{name}{suffix}", replace(_ATTENTION, result_shapes=shapes))
+        for name in ("pp_attention", "pp_document_attention")
+        for suffix, shapes in (("", _attention_shape), ("_grad", _like_operands))
+    ),
     *(
         entry
         for name in ("pp_layer_norm", "pp_rms_norm", "pp_gelu", "pp_swiglu", "pp_rotate")
@@ -42,6 +45,7 @@ ENTRIES: Entries = [
     ),
     ("custom_op.pp_add_product", _ADDED_PRODUCT),
     ("custom_op.pp_add_linear", _ADDED_PRODUCT),
+    ("custom_op.pp_add_lookups", OpTraits(scatters="out_grad")),
     ("custom_op.pp_add_rows", OpTraits()),
     ("custom_op.pp_sum_rows", OpTraits()),
     ("custom_op.pp_adamw", OpTraits()),

@@ -7,6 +7,7 @@ from paddle_pp_passes.analysis.patterns.matching import made_by, only_reader
 from paddle_pp_passes.analysis.patterns.sizes import Sizes
 from paddle_pp_passes.ir.values import Value
 from paddle_pp_passes.passes.graph import rewriting
+from paddle_pp_passes.passes.graph.key_ends import KeyEnds
 from paddle_pp_passes.targets.cpu.native import library, usage
 
 _KERNEL_AXES = (0, 1, 2, 3)
@@ -33,8 +34,8 @@ class AttentionCall:
         heads, key_heads, value_heads = map(head_count, inputs)
         widths = {each.value.shape[each.axes[-1]] for each in inputs}
         batches = {self._sizes(each.value)[each.axes[0]] for each in inputs}
-        if found.scores.masks and not found.scores.is_causal:
-            return "the kernel takes no mask but the causal one"
+        if found.scores.needs_masks:
+            return "the kernel takes no mask but a causal one, with documents or a window"
         if dropout := found.dropout:
             attributes = dropout.attrs()
             if not attributes["is_test"] or attributes["mode"] != "upscale_in_train":
@@ -45,15 +46,18 @@ class AttentionCall:
             return "its queries, keys and values may differ in their batch or their head size"
         return usage.dtype_obstacle(self.result, *(each.value for each in inputs))
 
-    def insert(self) -> Value:
+    def insert(self, ends: KeyEnds) -> Value:
         found, result = self._found, self._found.result
-        operands = (
+        operands = [
             rewriting.in_kernel_layout(heads, result.value) if unsplit is None else unsplit
             for heads, unsplit in zip(self._inputs, self._unsplit, strict=True)
-        )
+        ]
         size = found.query.value.shape[found.query.axes[-1]]
-        attributes = size, float(found.scale), bool(found.scores.is_causal)
-        (mixed,) = library.call("pp_attention", *operands, *attributes)
+        if bounds := found.scores.bounds:
+            operands.append(ends.insert(bounds, operands[1]))
+        name = "pp_document_attention" if bounds else "pp_attention"
+        is_causal = bool(found.scores.is_causal or bounds)
+        (mixed,) = library.call(name, *operands, size, float(found.scale), is_causal)
         if self._merged is not None:
             return mixed
         if len(result.axes) == 4:

@@ -16,6 +16,7 @@ from paddle_pp_passes.ir.values import Operation, Program, Value
 from paddle_pp_passes.options import Fusions
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.passes.graph import rewriting
+from paddle_pp_passes.passes.graph.key_ends import KeyEnds
 from paddle_pp_passes.targets.cpu.native import library, usage
 from paddle_pp_passes.targets.cpu.native.attention import AttentionCall
 
@@ -51,7 +52,7 @@ class _Finder:
     def __init__(self, program: Program, options: FuseCPUForward) -> None:
         self.fuser = rewriting.Fuser()
         self._constants, self._sizes = Constants(), Sizes(program)
-        fusions = options.fusions
+        self._ends, fusions = KeyEnds(), options.fusions
         choices: list[tuple[bool, Callable[[Operation], None], tuple[str, ...]]] = [
             (True, self._layer_norm, ("layer_norm",)),
             (True, self._gelu, ("gelu",)),
@@ -103,7 +104,7 @@ class _Finder:
     def _concat(self, op: Operation) -> None:
         if (found := layers.find_rotation(op, self._constants, self._sizes)) is None:
             return
-        order = _rotation_order(found)
+        order = found.kernel_order
         operands = found.x, found.cos, found.sin
         obstacle = usage.dtype_obstacle(found.result, *operands)
         if not order or not (found.cos.stop_gradient and found.sin.stop_gradient):
@@ -119,22 +120,12 @@ class _Finder:
             self.fuser.refuse("attention", op, found)
         else:
             call = AttentionCall(found, self._sizes)
-            self.fuser.fuse(
-                "attention", op, call.result, call.operands, call.insert, call.obstacle()
-            )
+            insert = partial(call.insert, self._ends)
+            self.fuser.fuse("attention", op, call.result, call.operands, insert, call.obstacle())
 
 
 def _result_of(name: str, *arguments: Value | float) -> Value:
     return library.call(name, *arguments)[0]
-
-
-def _rotation_order(rotation: layers.Rotation) -> list[int]:
-    """The axes of the batch, the sequence, the heads and the features; none if it is unclear."""
-    for order in ([0, 1, 2, 3], [0, 2, 1, 3]):
-        _, length, _, width = (rotation.sizes[axis] for axis in order)
-        if [rotation.angle_sizes[axis] for axis in order] == [1, length, 1, width]:
-            return order
-    return []
 
 
 def _rotate(rotation: layers.Rotation, order: list[int]) -> Value:

@@ -1,4 +1,4 @@
-"""Fused kernels for a linear layer's weight gradient, and for the AdamW update."""
+"""Fused kernels for the gradients of linear layers and embeddings, and for the AdamW update."""
 
 from __future__ import annotations
 
@@ -12,7 +12,15 @@ from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.replacement import Replacement, replace_ops
 from paddle_pp_passes.ir.traits.call import operand
 from paddle_pp_passes.ir.unit import Fact, Unit
-from paddle_pp_passes.ir.values import Operation, Program, Value, type_of, users, value_id
+from paddle_pp_passes.ir.values import (
+    Operation,
+    Program,
+    Value,
+    dtype_name,
+    type_of,
+    users,
+    value_id,
+)
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.targets.cpu.native import library, usage
 
@@ -24,7 +32,7 @@ _SETTINGS = ("beta1", "beta2", "epsilon")
 class FuseCPUWeightGradients(Pass):
     """`accumulator += x.T @ gradient` becomes one product, so the gradient is never stored.
 
-    A bias's gradient is likewise summed straight into its accumulator.
+    A bias's or an embedding's gradient is likewise summed straight into its accumulator.
     """
 
     name: ClassVar[str] = "pp_fuse_cpu_weight_gradients"
@@ -42,6 +50,12 @@ class FuseCPUWeightGradients(Pass):
         for addition in additions:
             accumulator, term = addition.operands_source()
             producer = term.get_defining_op()
+            if _is_of_lookups(producer):
+                ids, _, rows = producer.operands_source()
+                padding = producer.attrs()["padding_idx"]
+                _call_in_place_of(addition, "pp_add_lookups", accumulator, ids, rows, padding)
+                fused.append(addition)
+                continue
             if not (factors := factors_of(term)):
                 continue
             bias = biases.get(value_id(factors[1]))
@@ -68,6 +82,11 @@ class FuseCPUWeightGradients(Pass):
 
 def _call_in_place_of(op: Operation, name: str, *arguments: Value | float) -> None:
     replace_ops(Replacement(op, lambda: library.call(name, *arguments)))
+
+
+def _is_of_lookups(op: Operation) -> bool:
+    is_embedding = op.name() == "pd_op.embedding_grad"
+    return is_embedding and dtype_name(op.operand_source(0).dtype) in ("int32", "int64")
 
 
 def _summed_rows(addition: Operation) -> Value | None:

@@ -25,8 +25,9 @@ from paddle_pp_passes.ir.traits import gpu_limits
 from paddle_pp_passes.ir.traits.call import operand
 from paddle_pp_passes.ir.traits.gpu_limits import Launch
 from paddle_pp_passes.ir.values import Operation, TensorType, Value, dtype_name, type_of, value_id
+from paddle_pp_passes.passes.graph.key_ends import KeyEnds, size_of
 from paddle_pp_passes.passes.graph.rewriting import in_kernel_layout, inverse, transposed
-from paddle_pp_passes.targets.cuda.fusions.masks import KernelMask, MaskShape, size_of
+from paddle_pp_passes.targets.cuda.fusions.masks import KernelMask, MaskShape
 
 _Kernel = Callable[[Value, Value, Value], Value]
 
@@ -42,7 +43,7 @@ def flash_obstacle(
     batches = {each.value.shape[each.axes[0]] for each in _inputs(attention)}
     if 1 in batches and len(batches) > 1:
         return "its queries, keys or values are broadcast"
-    masks = () if attention.scores.is_causal else attention.scores.masks
+    masks = attention.scores.masks if attention.scores.needs_masks else ()
     if any(mask.hides_where is None and not mask.value.stop_gradient for mask in masks):
         return "its mask needs a gradient, which the kernel does not give"
     if len({mask.hides_where is None for mask in masks if mask.factor != -math.inf}) > 1:
@@ -83,10 +84,11 @@ class Flash:
         self._constants, self._sizes, self._capability = constants, sizes, capability
         self._shapes: dict[int, MaskShape] = {}  # By the softmax's id.
         self._masks: dict[object, KernelMask] = {}
+        self._ends = KeyEnds()
 
     def prepare(self, attention: Attention) -> None:
         """Before the program is changed."""
-        if attention.scores.masks and not attention.scores.is_causal:
+        if attention.scores.needs_masks:
             shape = MaskShape.of(attention, self._sizes, self._constants)
             self._shapes[attention.softmax.id()] = shape
 
@@ -98,6 +100,8 @@ class Flash:
         seed = _seed_and_offset(attention.dropout) if rate and attention.dropout else None
         kernel = partial(_flash, seed=seed, rate=rate, causal=attention.scores.is_causal)
         shape = self._shapes.get(attention.softmax.id())
+        if bounds := attention.scores.bounds:
+            kernel = partial(kernel, causal=True, hidden_rows=self._ends.insert(bounds, key))
         if shape is None:
             mixed = kernel(_scaled(query, attention.scale), key, value)
         else:

@@ -42,23 +42,11 @@ def insert_swiglu(swiglu: SwiGLU) -> Value:
 def rotation_obstacle(rotation: Rotation) -> str | None:
     if not (rotation.cos.stop_gradient and rotation.sin.stop_gradient):
         return "its angles need a gradient, which the kernel does not give"
-    if (order := _kernel_order(rotation)) is None:
+    if not (order := rotation.kernel_order):
         return "its angles are not known to be one for each position and feature, for all heads"
     x = type_of(rotation.x)
     given = {"q": TensorType(tuple(x.shape[axis] for axis in order), x.dtype)}
     return gpu_limits.obstacle(Launch(_ROTARY, given, {"time_major": False}))
-
-
-def _kernel_order(rotation: Rotation) -> list[int] | None:
-    """The axes of the batch, the sequence, the heads and the features."""
-    for order in ([0, 1, 2, 3], [0, 2, 1, 3]):
-        batch, length, _, width = (rotation.sizes[axis] for axis in order)
-        angles = [rotation.angle_sizes[axis] for axis in order]
-        if isinstance(batch, str) and isinstance(angles[0], str):
-            batch = angles[0]  # Perhaps another feed's, but all have the same samples.
-        if angles in ([1, length, 1, width], [batch, length, 1, width]):
-            return order
-    return None
 
 
 class Rotary:
@@ -68,7 +56,7 @@ class Rotary:
         self._tables: dict[tuple[ValueId, ValueId], list[Value | None]] = {}
 
     def insert(self, rotation: Rotation) -> Value:
-        order = _kernel_order(rotation) or []
+        order = rotation.kernel_order
         x = transposed(in_dtype_of(rotation.x, rotation.result), order)
         key = value_id(rotation.sin), value_id(rotation.cos)
         if key not in self._tables:

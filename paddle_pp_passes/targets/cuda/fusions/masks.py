@@ -14,13 +14,13 @@ from paddle_pp_passes.analysis.patterns.constants import Constants
 from paddle_pp_passes.analysis.patterns.gaps import gap_among, least_gap
 from paddle_pp_passes.analysis.patterns.sizes import Size, Sizes
 from paddle_pp_passes.ir.values import Value
+from paddle_pp_passes.passes.graph.key_ends import BEYOND_ALL_QUERIES, size_of
 from paddle_pp_passes.passes.graph.rewriting import in_dtype_of
 
 # In float32 a score vanishes in its sum with a mask below this.
 _ABSORBING = -1e8
 # Scores shrink by its square, to below the rounding of half precision.
 _SHRINK = 2.0**-8
-_BEYOND_ALL_QUERIES = 2**30
 _BATCH, _HEADS, _QUERIES, _KEYS = range(4)
 
 
@@ -92,7 +92,7 @@ class KernelMask:
     @cached_property
     def hidden_rows(self) -> Value:
         """For each key: the first query that does not see it, and none before the diagonal."""
-        first = (self._of_keys > HIDING / 2).astype("int32") * _BEYOND_ALL_QUERIES
+        first = (self._of_keys > HIDING / 2).astype("int32") * BEYOND_ALL_QUERIES
         return paddle.stack([first, paddle.zeros_like(first)], -1)
 
     @cached_property
@@ -118,10 +118,6 @@ class KernelMask:
         }
         shape = [sizes.get(axis, -1) for axis in range(4)]
         return paddle.expand(self._relative, shape) if sizes else self._relative
-
-
-def size_of(value: Value, axis: int) -> int | Value:
-    return value.shape[axis] if value.shape[axis] >= 0 else paddle.shape(value)[axis]
 
 
 def _on_zeros(masks: Sequence[Mask], like: Value) -> Value:

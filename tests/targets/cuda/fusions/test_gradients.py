@@ -9,7 +9,7 @@ import pytest
 from paddle import nn
 
 from paddle_pp_passes.models.gpt import GPT, GPTConfig
-from tests.support import attention
+from tests.support import attention, documents
 from tests.support.fusions import (
     HALF,
     assert_close,
@@ -42,6 +42,14 @@ def test_every_form_of_attention():
     problem = attention.attention_problem(*attention.FORMS)
     pipe, gradients = gradients_after_a_step(problem, mix_precision=HALF)
     assert fused(pipe).count("flash attention") == len(attention.FORMS)
+    assert_close(gradients, plain_gradients(problem))
+
+
+@pytest.mark.gpus(1)
+def test_documents_and_windows():
+    problem = documents.documents_problem(*documents.WITH_ENDS, *documents.LOOKALIKES)
+    pipe, gradients = gradients_after_a_step(problem, mix_precision=HALF)
+    assert kernels_in(pipe._training).count("flashmask_attention") == len(documents.WITH_ENDS)
     assert_close(gradients, plain_gradients(problem))
 
 

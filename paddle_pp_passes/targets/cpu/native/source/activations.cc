@@ -47,19 +47,21 @@ Tensors SwiGluGrad(const Tensor& gates, const Tensor& ups, const Tensor& out_gra
   return results;
 }
 
-// `input` is [batch, sequence, heads, head size], and the tables have a row for each position.
-// Feature i turns with feature i + head size / 2.
+// `input` is [batch, sequence, heads, head size], and the tables have a row for each position,
+// or for each sample's. Feature i turns with feature i + head size / 2.
 template <bool kBackward>
 Tensors Rotate(const Tensor& input, const Tensor& cosines, const Tensor& sines) {
   Tensor result = Empty(input.shape());
   const int64_t length = input.shape()[1], heads = input.shape()[2], size = Width(input);
-  PD_CHECK(cosines.numel() == length * size && sines.numel() == length * size,
+  const int64_t angles = cosines.numel(), positions = size ? angles / size : 0;
+  PD_CHECK(sines.numel() == angles &&
+               (angles == length * size || angles == input.shape()[0] * length * size),
            "rotary embedding needs an angle for each position and feature");
   const int64_t rows = Rows(input), half = size / 2;
   const float *x = In(input), *all_cosines = In(cosines), *all_sines = In(sines);
   float* out = Out(result);
   for (int64_t row = 0; row < rows; ++row, x += size, out += size) {
-    const int64_t at = row / heads % length * size;
+    const int64_t at = row / heads % positions * size;
     const float *cos = all_cosines + at, *sin = all_sines + at;
     Each(half, [&](int64_t i) {
       const int64_t j = i + half;

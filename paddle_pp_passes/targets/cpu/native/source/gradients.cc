@@ -1,4 +1,4 @@
-// A linear layer's gradients, added straight to their accumulators, and the AdamW update.
+// A linear layer's and an embedding's gradients, added straight to their accumulators, and AdamW.
 #include "ops.h"
 
 namespace pp {
@@ -22,6 +22,19 @@ void AddRows(Tensor& result, const Tensor& input) {
 void AddLinear(Tensor& total, const Tensor& input, const Tensor& out_grad, Tensor& bias_total) {
   AddRows(bias_total, out_grad);
   AddProduct(total, input, out_grad);
+}
+
+// Adds each token's gradient to its row of the table. The forward has checked the ids.
+void AddLookups(Tensor& total, const Tensor& tokens, const Tensor& out_grad, int64_t padding) {
+  const int64_t rows = Rows(out_grad), width = Width(total);
+  const bool is_long = tokens.dtype() == Dtype::INT64;
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t id = is_long ? tokens.data<int64_t>()[row] : tokens.data<int32_t>()[row];
+    if (id == padding) continue;
+    const float* gradient = In(out_grad) + row * width;
+    float* sums = Out(total) + id * width;
+    Each(width, [&](int64_t i) { sums[i] += gradient[i]; });
+  }
 }
 
 Tensors SumRows(const Tensor& input) {
@@ -73,6 +86,13 @@ PD_BUILD_OP(pp_add_rows)
     .Outputs({"total_out"})
     .SetInplaceMap({{"total", "total_out"}})
     .SetKernelFn(PD_KERNEL(pp::AddRows));
+
+PD_BUILD_OP(pp_add_lookups)
+    .Inputs({"total", "ids", "out_grad"})
+    .Attrs({"padding_idx: int64_t"})
+    .Outputs({"total_out"})
+    .SetInplaceMap({{"total", "total_out"}})
+    .SetKernelFn(PD_KERNEL(pp::AddLookups));
 
 PD_BUILD_OP(pp_sum_rows)
     .Inputs({"x"})

@@ -9,9 +9,10 @@ extern "C" paddle::OpMetaInfoMap& PD_GetOpMetaInfoMap() {
   // The class only wraps such a table, and has no public constructor.
   static std::unordered_map<std::string, std::vector<paddle::OpMetaInfo>> own;
   static_assert(sizeof(own) == sizeof(paddle::OpMetaInfoMap));
-  for (const char* name : {"pp_add_linear", "pp_add_product", "pp_add_rows", "pp_adamw",
-                           "pp_attention", "pp_gelu", "pp_layer_norm", "pp_rms_norm", "pp_rotate",
-                           "pp_sum_rows", "pp_swiglu"}) {
+  for (const char* name :
+       {"pp_add_linear", "pp_add_lookups", "pp_add_product", "pp_add_rows", "pp_adamw",
+        "pp_attention", "pp_document_attention", "pp_gelu", "pp_layer_norm", "pp_rms_norm",
+        "pp_rotate", "pp_sum_rows", "pp_swiglu"}) {
     own.emplace(name, paddle::OpMetaInfoMap::Instance()[name]);
   }
   return reinterpret_cast<paddle::OpMetaInfoMap&>(own);
