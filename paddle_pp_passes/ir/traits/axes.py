@@ -298,7 +298,7 @@ def rotary(op: Operation) -> Axes | None:
 _RULES: dict[str, AxesRule] = {
     name: rule
     for names, rule in {
-        "dropout full_like share_data": elementwise,
+        "dropout full_like share_data all_reduce c_identity": elementwise,
         "matmul bmm mv": matmul(),
         "linear_v2": matmul(addend=2),
         "addmm baddbmm": matmul(first=1, addend=0),
