@@ -151,9 +151,7 @@ class Compiler:
             )
             # Ring ids name communicators, which both units use.
             unit.rings, unit.hardware = training.rings, training.hardware
-            for key in unit.states.keys() & training.states.keys():
-                placement = training.states[key].placement
-                unit.states[key] = replace(unit.states[key], placement=placement)
+            unit.place_like(training)
             if options.effective_sharding_stage:
                 unit.sharding = replace(training.sharding)
                 unit.facts.add(Fact.SHARDS)

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from paddle_pp_passes.errors import CompileError
@@ -174,6 +174,13 @@ class Unit:
 
     def refer(self, name: str) -> Value:
         return self.states[name].refer()
+
+    def place_like(self, other: Unit) -> None:
+        """Give the weights their placements in `other`, which may keep them only in shards."""
+        sharded = (weight for bucket in other.sharding.buckets for weight in bucket.weights)
+        for each in (*other.states.values(), *sharded):
+            if each.name in self.states:
+                self.states[each.name] = replace(self.states[each.name], placement=each.placement)
 
     def states_of(self, pipeline_rank: int) -> list[State]:
         """What a rank keeps between steps, each bucket before its views."""

@@ -47,6 +47,20 @@ def test_a_checkpoint_with_packed_and_padded_weights_loads_at_other_degrees(tmp_
     assert [each["format_version"] for each in manifests] == [3, 3, 3]
 
 
+@pytest.mark.parametrize("mp_degree", [1, 2])
+def test_the_second_format_version_resumes(mp_degree, request):
+    """Release cd0b3cc wrote it on 2 × 2 ranks: packed, padded and sharded."""
+
+    def resume():
+        options = {"mp_degree": mp_degree, "accumulate_steps": 4, "schedule_mode": "1F1B"}
+        pipe = PACKED.pipeline(clipped_adamw, **options)
+        pipe.load(request.path.parent / "checkpoint_v2")
+        return [pipe.step(*PACKED.batch(8, number)) for number in (2, 3)]
+
+    losses = on_ranks(2, resume)[0] if mp_degree > 1 else resume()
+    np.testing.assert_allclose(losses, [3.235812187194824, 3.0473532676696777], rtol=1e-6)
+
+
 def test_lazy_weights_do_not_depend_on_the_degree():
     def first_weights(mp_degree):
         with paddle.LazyGuard():

@@ -16,12 +16,13 @@ from tests.support.reference import (
 from tests.support.threads import on_ranks
 
 CROSSED = {"layers.0.weight": "row", "layers.1.weight": "column"}
+SHARDED = {"dp_degree": 2, "sharding_stage": 3}
 
 
 def split_twice(patch, second_styles):
     def run(self, unit):
         across, along = unit.mesh.tensor.cut(2)
-        split_over(unit, across, {})
+        split_over(unit, across, {}, with_sequence=self.sequence_parallel)
         unit.put(TENSOR_PARALLEL, split_over(unit, along, second_styles))
 
     patch.setattr(TensorParallel, "run", run)
@@ -31,10 +32,11 @@ def split_twice(patch, second_styles):
     ("problem", "second_styles", "options", "key", "axes"),
     [
         (chain(12), CROSSED, {}, "layers.0.weight", [1, 0]),
-        (chain(12), CROSSED, {"dp_degree": 2, "sharding_stage": 3}, "layers.1.weight", [0, 1]),
+        (chain(12), CROSSED, SHARDED, "layers.1.weight", [0, 1]),
         (PACKED, {}, {}, "block.qkv.weight", [1, 1]),
+        (PACKED, {}, SHARDED | {"sequence_parallel": True}, "block.qkv.weight", [1, 1]),
     ],
-    ids=["rows and columns", "sharded too", "one axis twice"],
+    ids=["rows and columns", "sharded too", "one axis twice", "partial gradients"],
 )
 def test_trains_and_resumes_in_another_layout(problem, second_styles, options, key, axes, tmp_path):
     options = {"mp_degree": 4, "schedule_mode": "1F1B", "accumulate_steps": 1} | options
@@ -48,9 +50,11 @@ def test_trains_and_resumes_in_another_layout(problem, second_styles, options, k
 
     def train():
         pipe, _ = assert_trains_like_plain_paddle(problem, clipped_adamw, steps=2, **options)
-        weight = pipe._training.states[key]
+        unit = pipe._training
+        sharded = {each.name: each for bucket in unit.sharding.buckets for each in bucket.weights}
+        weight = (unit.states | sharded)[key]
         assert [split.axis for _, split in weight.placement.splits] == axes
-        assert 4 * weight.type.numel == pipe._training.model.weights[key].full_type.numel
+        assert 4 * weight.type.numel == unit.model.weights[key].full_type.numel
         pipe.save(tmp_path / "first")
         return go_on(pipe, "first", "second")
 
