@@ -160,12 +160,11 @@ class Pipeline:
 
         Raises if they differ. Otherwise rank 0 prints the report.
         """
-        feeds = self._feeds("check", self._training_unit("check"), _Whole(batch, named))
-        with self._link.moving():
-            report = check_step(self._compiler, self._runner, feeds)
-        if self.rank == 0:
-            print(report)
-        return report
+        return self._check(_Whole(batch, named))
+
+    def check_microbatches(self, microbatches: Sequence[Arguments]) -> CheckReport:
+        """`check` on what `step_microbatches` takes."""
+        return self._check(microbatches)
 
     def estimate_memory(
         self, /, *batch: object, microbatches: Sequence[Arguments] | None = None, **named: object
@@ -271,6 +270,14 @@ class Pipeline:
         totals = self._runner.run(unit, self._feeds("evaluate", unit, batch)).totals
         del totals[state.GRAD_NORM]
         return self._record(totals)
+
+    def _check(self, batch: _Batch) -> CheckReport:
+        feeds = self._feeds("check", self._training_unit("check"), batch)
+        with self._link.moving():
+            report = check_step(self._compiler, self._runner, feeds)
+        if self.rank == 0:
+            print(report)
+        return report
 
     def _record(self, totals: dict[str, float]) -> float:
         if totals.pop(state.COUNT_FRACTION, 0) and not self._has_warned_of_count:
