@@ -72,7 +72,7 @@ class MixedPrecision(Options):
     dtype: Annotated[Literal["bfloat16", "float16", "float32"], _PRECISION] = "bfloat16"
     init_loss_scaling: Annotated[PositiveFloat, _PRECISION._replace(name="scale_loss")] = 32768.0
     use_dynamic_loss_scaling: Annotated[bool, _PRECISION] = True
-    incr_every_n_steps: Count = 1000
+    incr_every_n_steps: Annotated[Count, _PRECISION] = 1000
     incr_ratio: float = Field(2.0, gt=1)
     decr_ratio: float = Field(0.5, gt=0, lt=1)
     custom_white_list: Annotated[Names, _PRECISION] = ()

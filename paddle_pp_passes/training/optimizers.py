@@ -29,7 +29,25 @@ def build_schedule(config: JobConfig) -> StepSchedule:
         return StepSchedule(lambda step: _cosine(lr, lr.decay_steps or max_steps, step))
     if lr.name == "LinearDecayWithWarmup":
         return StepSchedule(lambda step: _linear(lr, lr.total_steps or max_steps, step - 1))
-    return StepSchedule(lambda step: lr.peak)
+    if lr.name == "Constant":
+        return StepSchedule(lambda step: lr.peak)
+    return StepSchedule(lambda step: _with_warmup(lr, max_steps, step - 1))
+
+
+def _with_warmup(lr: LearningRateSection, max_steps: int, steps_done: int) -> float:
+    """`Trainer`'s schedules: they start at 0, and their decay starts where the warm-up ends."""
+    warmup_steps = int(lr.warmup * max_steps if lr.warmup < 1 else lr.warmup)
+    if steps_done < warmup_steps:
+        return lr.peak * steps_done / warmup_steps
+    if lr.name == "ConstantWithWarmup":
+        return lr.peak
+    decay_steps = (lr.total_steps or max_steps) - warmup_steps
+    progress = (steps_done - warmup_steps) / max(1, decay_steps)
+    if lr.name == "CosineWithWarmup":
+        share = math.cos(math.pi * lr.num_cycles * progress) ** 2
+    else:
+        share = max(0.0, 1 - progress) ** lr.power if decay_steps > 0 else 0.0
+    return lr.min_lr + (lr.peak - lr.min_lr) * share
 
 
 def _cosine(lr: LearningRateSection, decay_steps: int, step: int) -> float:

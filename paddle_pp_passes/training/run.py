@@ -13,7 +13,12 @@ from paddle_pp_passes.runtime.launch.rank_process import Report
 from paddle_pp_passes.runtime.paddle_version import require_quiet_paddle
 from paddle_pp_passes.targets.registry import machine_for
 from paddle_pp_passes.training.data.datasets import prepare_data
-from paddle_pp_passes.training.output import DEFAULT_OUTPUT, claim_output, find_checkpoint
+from paddle_pp_passes.training.output import (
+    DEFAULT_OUTPUT,
+    OutputFolder,
+    claim_output,
+    find_checkpoint,
+)
 from paddle_pp_passes.training.schema import JobConfig
 from paddle_pp_passes.training.trainer.agreement import telling_other_machines
 from paddle_pp_passes.training.trainer.dashboards import require_writers
@@ -26,7 +31,8 @@ def train_on_new_ranks(
     """Start the job's ranks on this machine, and pass their events to `show` until they end."""
     options = config.pipeline_options()
     supervisor.check_machine(options.world_size, options.device)
-    resumed = _checkpoint_to_resume(config)
+    resumed = _checkpoint_to_resume(config, overwrite=overwrite)
+    overwrite |= _may_replace(config)
     prepare_inputs(config, show)
     with claim_output(_chosen_output(config, resumed), resumed, overwrite=overwrite) as output:
         request = RunRequest(config=config, output=output.path, resume_from=resumed, trace=trace)
@@ -50,7 +56,8 @@ def train_in_this_process(
     with contextlib.ExitStack() as stack:
         with telling_other_machines():
             check_this_process(config)
-            resumed = _checkpoint_to_resume(config)
+            resumed = _checkpoint_to_resume(config, overwrite=overwrite)
+            overwrite |= _may_replace(config)
             prepare_inputs(config, show)
             folder = _chosen_output(config, resumed)
             is_launched = rank_process.launched_world_size() is not None
@@ -83,12 +90,30 @@ def check_this_process(config: JobConfig) -> None:
     supervisor.check_machine(int(os.environ.get("PADDLE_LOCAL_SIZE", 1)), options.device)
 
 
-def _checkpoint_to_resume(config: JobConfig) -> Path | None:
-    folder = config.Engine.save_load.ckpt_dir
+def _checkpoint_to_resume(config: JobConfig, *, overwrite: bool) -> Path | None:
+    paths = config.Engine.save_load
+    folder = paths.ckpt_dir
+    if paths.if_exists == "resume" and paths.output_dir and not (folder or overwrite):
+        output = OutputFolder(Path(paths.output_dir).expanduser())
+        if not output.checkpoints() and (theirs := next(output.path.glob("checkpoint-*"), None)):
+            raise CheckpointError(
+                f"{theirs} is PaddleFormers' checkpoint, which cannot be resumed; choose another "
+                "output_dir, and to start from its weights give it as the pretrained model"
+            )
+        return output.newest_checkpoint()
     try:
         return find_checkpoint(Path(folder).expanduser()) if folder else None
     except CheckpointError as error:
         raise CheckpointError(f"Engine.save_load.ckpt_dir: {error}") from None
+
+
+def _may_replace(config: JobConfig) -> bool:
+    """Under `resume`, a run that ended before its first checkpoint starts again."""
+    paths = config.Engine.save_load
+    if paths.if_exists == "refuse" or not paths.output_dir:
+        return False
+    output = OutputFolder(Path(paths.output_dir).expanduser())
+    return paths.if_exists == "overwrite" or not output.checkpoints()
 
 
 def _chosen_output(config: JobConfig, resumed: Path | None) -> Path | None:

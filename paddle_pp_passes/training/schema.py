@@ -36,6 +36,9 @@ def _built_in_model(name: str) -> str:
 # Far beyond any real model. More would take hours to build, or overflow a tensor's size.
 Depth = Annotated[Count, Field(le=10_000)]
 Size = Annotated[Count, Field(le=2**24)]
+Interval = Annotated[
+    Annotated[Integer, Field(ge=-1)] | Literal["epoch"], Field(union_mode="left_to_right")
+]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -58,7 +61,8 @@ class MixPrecisionSection(OptionSection):
 
 class SaveLoadSection(Section):
     output_dir: str | None = None
-    save_steps: Annotated[Integer, Field(ge=-1)] = -1
+    save_steps: Interval = -1
+    if_exists: Literal["refuse", "resume", "overwrite"] = "refuse"
     ckpt_dir: str | None = None
     keep_last: Count | None = None
     grace_seconds: Annotated[NonNegative, Field(le=1e6)] = 120.0
@@ -76,7 +80,7 @@ class EngineSection(Section):
     num_train_epochs: Annotated[Positive, Field(le=1e6)] | None = None
     accumulate_steps: Count | None = None
     logging_freq: Count = 1
-    eval_freq: Annotated[Integer, Field(ge=-1)] = -1
+    eval_freq: Interval = -1
     eval_iters: Annotated[Integer, Field(ge=-1)] = 10
     log_to: Annotated[tuple[Dashboard, ...], BeforeValidator(_as_list)] = ()
     mix_precision: MixPrecisionSection = MixPrecisionSection()
@@ -84,7 +88,7 @@ class EngineSection(Section):
 
     @property
     def evaluates(self) -> bool:
-        return self.eval_freq > 0 and self.eval_iters != 0
+        return self.eval_freq not in (-1, 0) and self.eval_iters != 0
 
     @property
     def counts_epochs(self) -> bool:
@@ -257,13 +261,14 @@ _SCHEDULE_KEYS = {
     "Constant": ("learning_rate",),
     "CosineAnnealingWithWarmupDecay": ("max_lr", "min_lr", "warmup_rate", "decay_steps"),
     "LinearDecayWithWarmup": ("learning_rate", "warmup", "total_steps"),
+    "ConstantWithWarmup": ("learning_rate", "warmup"),
+    "PolynomialWithWarmup": ("learning_rate", "warmup", "total_steps", "min_lr", "power"),
+    "CosineWithWarmup": ("learning_rate", "warmup", "total_steps", "min_lr", "num_cycles"),
 }
 
 
 class LearningRateSection(Section):
-    name: Literal["Constant", "CosineAnnealingWithWarmupDecay", "LinearDecayWithWarmup"] = (
-        "Constant"
-    )
+    name: Literal[tuple(_SCHEDULE_KEYS)] = "Constant"  # type: ignore[valid-type]
     learning_rate: NonNegative | None = None
     max_lr: NonNegative | None = None
     min_lr: NonNegative = 0.0
@@ -271,6 +276,8 @@ class LearningRateSection(Section):
     decay_steps: Count | None = None
     warmup: NonNegative = 0.0
     total_steps: Count | None = None
+    power: Positive = 1.0
+    num_cycles: Positive = 0.5
 
     @property
     def peak(self) -> float:

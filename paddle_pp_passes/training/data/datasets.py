@@ -113,7 +113,8 @@ def first_sample(config: JobConfig) -> Arrays:
 
 def _sections(config: JobConfig) -> dict[str, DatasetSection]:
     train, other = config.Data.Train.dataset, config.Data.Eval.dataset
-    if config.Engine.evaluates and any(_source(other)) and _source(other) != _source(train):
+    is_apart = _source(other) != _source(train) or train.split == (1, 0)
+    if config.Engine.evaluates and any(_source(other)) and is_apart:
         return {"Train": train, "Eval": other}
     return {"Train": train}
 

@@ -34,5 +34,12 @@ class Steps:
             steps_done + self._steps(first) + whole * self._steps(self._epoch) + self._steps(rest)
         )
 
+    def is_due(self, every: int | str, step: int, last: int, position: int) -> bool:
+        """After `step`, which ended at `position`. -1 means the last step alone, and 0 never."""
+        if isinstance(every, str):
+            is_short = self._engine.counts_epochs
+            return step == last or position % self._epoch < (1 if is_short else self._batch)
+        return every != 0 and (step == last or (every > 0 and step % every == 0))
+
     def _steps(self, samples: int) -> int:
         return -(-samples // self._batch)

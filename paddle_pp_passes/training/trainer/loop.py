@@ -116,7 +116,7 @@ class _Trainer:
         """One step of a run that began after step `start`, and all that is due after it."""
         request, engine, held_out = self._request, self._config.Engine, self._data.held_out
         metrics = self._train_step() | baseline
-        step, last = self._steps_done, self._last
+        step, last, _ = now = self._steps_done, self._last, self._samples_seen
         if step == start + 1 and self._peers.rank == 0:  # only a run that works replaces results
             with _writing(self._output.path):
                 self._output.begin(self._config.to_yaml(), request.resume_from, start)
@@ -124,14 +124,14 @@ class _Trainer:
         metrics["peak_memory_bytes"] = self._exchange_news()
         if request.trace and step == min(start + _TRACED_STEP_OF_RUN, last):
             self._write_trace(request.trace)
-        if held_out and _is_due(step, engine.eval_freq, last):
+        if held_out and self._steps.is_due(engine.eval_freq, *now):
             metrics["eval_loss"] = self._evaluate(held_out)
         if self._dashboards:
             with _writing(self._output.path):
                 self._output.append_metrics(metrics)
                 self._dashboards.add(metrics)
         self._announce("step", metrics=metrics)
-        if self._is_stopping or _is_due(step, engine.save_load.save_steps, last):
+        if self._is_stopping or self._steps.is_due(engine.save_load.save_steps, *now):
             self._save()
 
     def _exchange_news(self) -> int:
@@ -211,11 +211,6 @@ def _check_finite(loss: float, name: str, step: int) -> None:
             f"{name} is not finite ({loss}) at step {step}; "
             "lower the learning rate, clip the gradients, or check the data"
         )
-
-
-def _is_due(step: int, every: int, last: int) -> bool:
-    """`every` is a number of steps, -1 for the last step alone, or 0 for never."""
-    return every != 0 and (step == last or (every > 0 and step % every == 0))
 
 
 @contextlib.contextmanager
