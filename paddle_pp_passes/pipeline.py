@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import os
 import warnings
@@ -43,7 +42,7 @@ from paddle_pp_passes.runtime.paddle_version import require_working_paddle
 from paddle_pp_passes.runtime.prediction import whole_output
 from paddle_pp_passes.runtime.runner import Runner
 from paddle_pp_passes.runtime.step_inputs import Feeds
-from paddle_pp_passes.runtime.training_state import TrainingState
+from paddle_pp_passes.runtime.training_state import TrainingState, own_ranks
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.schedule import Timeline
 from paddle_pp_passes.schedule.files import PathLike
@@ -85,19 +84,19 @@ class Pipeline:
         patching.hold(self, noting_writes)
         signature = Signature.of(model, input_spec, loss, label_spec, ignore_index)
         with state_dicts.listing_only():
-            self._compiler = Compiler(model, optimizer, signature, self._options, extra_passes)
+            compiler = Compiler(model, optimizer, signature, self._options, extra_passes)
         self._peers = peers = Peers(self._options.timeout)
         peers.check_agreement(self._options.model_dump(exclude={"timeout", "schedule_mode"}))
         _check_process_count(self._options, peers.size)
 
         # Each machine measures its own, and all must cut and order alike.
-        self._compiler.hardware = Hardware(**peers.gather(self._compiler.hardware.model_dump())[0])
-        unit, self._guard = self._compile()
+        hardware = Hardware(**peers.gather(compiler.hardware.model_dump())[0])
+        compiler = compiler.but(hardware=hardware, runs=own_ranks(compiler.mesh, peers))
+        self._compiled = _Compiled(compiler, peers)
+        unit = self._compiled.unit
         if unit.has(TENSOR_PARALLEL) and (shortfall := unit.get(TENSOR_PARALLEL).shortfall()):
             warnings.warn(shortfall, stacklevel=2)
-        self._settings = SettingsWatch(unit)
-        self._given_state = self._compiler.recipe.given_state()
-        self._forward_only: dict[object, Unit] = {}
+        self._given_state = unit.recipe.given_state()
         seed = self._options.seed
         if seed is None:
             seed = peers.gather(randomness.current_seed())[0]
@@ -110,7 +109,7 @@ class Pipeline:
         self._batches = self._batches_for(signature)
         self._metrics: dict[str, float] = {}
         self._has_warned_of_count = False
-        if not any(peers.gather(weights.is_lazy(self._compiler.model))):
+        if not any(peers.gather(weights.is_lazy(unit.model))):
             self._state.stores(complete=False)
 
     @property
@@ -146,7 +145,7 @@ class Pipeline:
 
     def predict(self, /, *batch: object, **named: object) -> Any:
         """The model's output in eval mode, for this replica's whole batch. Labels are optional."""
-        whole = self._compiler.model.signature
+        whole = self._training.model.signature
         given = whole.match(batch, named, "the batch")
         signature = whole.for_prediction(given)
         unit, batches = self._forward_unit(signature), self._batches_for(signature)
@@ -175,7 +174,10 @@ class Pipeline:
         """
         if (batch or named) and microbatches is not None:
             raise ConfigError("give estimate_memory a batch or microbatches, not both")
-        estimator = self._next_estimator() if self._settings.changed() else self._estimator
+        if self._compiled.settings.changed():  # For the plans that the next step will compile.
+            estimator = MemoryEstimator(self._compiled.next_compiler().training(self.rank))
+        else:
+            estimator = self._compiled.estimator
         if not batch and not named and microbatches is None:
             return estimator.estimate()
         batches = self._batches
@@ -184,13 +186,13 @@ class Pipeline:
 
     def mfu(self, step_seconds: float) -> float:
         """The share of all devices' peak FLOPs that a step of that length gives to the model."""
-        return self._flops.mfu(step_seconds)
+        return self._compiled.flops.mfu(step_seconds)
 
     def state_dict(self) -> dict[str, paddle.Tensor]:
         """A copy of the whole model's weights, under the model's own keys, in host memory."""
         self._begin("state_dict")
         stores = self._state.stores(complete=False)
-        model = self._compiler.model
+        model = self._training.model
         found: dict[str, paddle.Tensor] = {}
         for key, _, array in weights.collect(self._training, stores, self._peers, StateKind.WEIGHT):
             tensor = paddle.to_tensor(array, place=paddle.CPUPlace())
@@ -226,20 +228,6 @@ class Pipeline:
     def _training(self) -> Unit:
         return self._state.unit
 
-    @functools.cached_property
-    def _estimator(self) -> MemoryEstimator:
-        return MemoryEstimator(self._training)
-
-    @functools.cached_property
-    def _flops(self) -> StepFlops:
-        return step_flops(self._training)
-
-    def _next_estimator(self) -> MemoryEstimator:
-        """For the plans that the next step will compile."""
-        compiler = copy.copy(self._compiler)
-        compiler.recipe = compiler.recipe.successor(compiler.model)
-        return MemoryEstimator(compiler.training(self._peers.rank))
-
     def _step(self, batch: _Batch) -> float:
         self._link.check_state_is_here()
         unit = self._training_unit("step")
@@ -274,7 +262,7 @@ class Pipeline:
     def _check(self, batch: _Batch) -> CheckReport:
         feeds = self._feeds("check", self._training_unit("check"), batch)
         with self._link.moving():
-            report = check_step(self._compiler, self._runner, feeds)
+            report = check_step(self._compiled.compiler, self._runner, feeds)
         if self.rank == 0:
             print(report)
         return report
@@ -293,16 +281,12 @@ class Pipeline:
 
     def _training_unit(self, call: str) -> Unit:
         """Compiled again if the script has frozen layers or switched modes."""
-        if settings := self._settings.changed():
+        if settings := self._compiled.settings.changed():
             self._meet(call, self._training, [], settings)
-            self._compiler.recipe = self._compiler.recipe.successor(self._compiler.model)
-            unit, guard = self._compile()
+            compiled = _Compiled(self._compiled.next_compiler(), self._peers)
             with self._link.moving():
-                self._runner.switch(unit)
-            self._settings, self._guard = SettingsWatch(unit), guard
-            self._forward_only.clear()
-            for cached in ("_estimator", "_flops"):
-                vars(self).pop(cached, None)
+                self._runner.switch(compiled.unit)
+            self._compiled = compiled
         return self._training
 
     def _feeds(self, call: str, unit: Unit, batch: _Batch, batches: Batches | None = None) -> Feeds:
@@ -315,21 +299,21 @@ class Pipeline:
             for each in sizes if unit.has(TENSOR_PARALLEL) else ():
                 unit.get(TENSOR_PARALLEL).check_lengths(each)
             unit.get(OPEN_LIMITS).check(sizes)
-            if self._guard and unit.training:
-                self._guard.check(sizes)
+            if self._compiled.guard and unit.training:
+                self._compiled.guard.check(sizes)
         fed = [each.item() for each in unit.get(GUARDS).feeds().values()]
         self._meet(call, unit, feeds, [*fed, *unit.recipe.multipliers().values()])
         return feeds
 
     def _begin(self, call: str) -> None:
         """For a call that runs nothing."""
-        self._settings.take_assigned_buffers()
+        self._compiled.settings.take_assigned_buffers()
         self._meet(call, self._training, [], [])
 
     def _meet(self, call: str, unit: Unit, feeds: Feeds, changes: Sequence[object]) -> None:
         """Meet the other ranks, and take over what the script has written since the last call."""
         written = self._state.written_weights()
-        given_state = self._compiler.recipe.given_state()
+        given_state = self._training.recipe.given_state()
         is_given = given_state is not self._given_state
         changes = [*changes, *shared_writes(self._training, written), *["optimizer"] * is_given]
         self._lockstep.begin(call, unit, feeds, changes)
@@ -339,33 +323,51 @@ class Pipeline:
             self._link.take_given_state()
             self._given_state = given_state
 
-    def _compile(self) -> tuple[Unit, LimitGuard | None]:
-        """Also applies `memory_limit`, or else returns the guard that applies it to each batch."""
-        unit = self._compiler.training(self._peers.rank)
-        self._peers.check_agreement(fingerprint(unit))
-        if self._options.memory_limit is None:
-            return unit, None
-        estimator = MemoryEstimator(unit)
-        guard = LimitGuard(estimator, self._options.memory_limit, self._options)
-        if estimator.free_feeds:
-            guard.check_states()
-            return unit, guard
-        guard.check()
-        return unit, None
-
     def _forward_unit(self, predicting: Signature | None) -> Unit:
-        self._settings.take_assigned_buffers()
-        key = predicting.input_names if predicting else None, self._settings.forward_key()
-        if key in self._forward_only and not self._forward_only[key].get(GUARDS).hold():
+        settings, units = self._compiled.settings, self._compiled.forward_only
+        settings.take_assigned_buffers()
+        key = predicting.input_names if predicting else None, settings.forward_key()
+        if key in units and not units[key].get(GUARDS).hold():
             self._meet("evaluate", self._training, [], [0])  # Connecting again takes all ranks.
-            self._runner.unload(self._forward_only.pop(key))
-        if key not in self._forward_only:
-            self._forward_only[key] = self._compiler.evaluation(self._training, predicting)
-        return self._forward_only[key]
+            self._runner.unload(units.pop(key))
+        if key not in units:
+            units[key] = self._compiled.compiler.evaluation(self._training, predicting)
+        return units[key]
 
     def _batches_for(self, signature: Signature) -> Batches:
         options = self._options
         return Batches(signature, options.accumulate_steps, may_be_empty=options.dp_degree > 1)
+
+
+class _Compiled:
+    """One compile for training, and all that holds only until the next."""
+
+    def __init__(self, compiler: Compiler, peers: Peers) -> None:
+        self.compiler, self.unit = compiler, compiler.training(peers.rank)
+        peers.check_agreement(fingerprint(self.unit))
+        self.settings = SettingsWatch(self.unit)
+        self.forward_only: dict[object, Unit] = {}
+        self.guard: LimitGuard | None = None
+        """Applies `memory_limit` to each batch, where that cannot be done now."""
+        if (limit := compiler.options.memory_limit) is not None:
+            guard = LimitGuard(self.estimator, limit, compiler.options)
+            if self.estimator.free_feeds:
+                guard.check_states()
+                self.guard = guard
+            else:
+                guard.check()
+
+    @functools.cached_property
+    def estimator(self) -> MemoryEstimator:
+        return MemoryEstimator(self.unit)
+
+    @functools.cached_property
+    def flops(self) -> StepFlops:
+        return step_flops(self.unit)
+
+    def next_compiler(self) -> Compiler:
+        """For the optimizer as it is now."""
+        return self.compiler.but(recipe=self.unit.recipe.successor(self.unit.model))
 
 
 def _check_process_count(options: PipelineOptions, processes: int) -> None:

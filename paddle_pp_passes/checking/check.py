@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import time
 from dataclasses import replace
@@ -93,7 +92,7 @@ def _measure(runner: Runner, feeds: Feeds) -> tuple[float, int]:
 
 class _Check:
     def __init__(self, compiler: Compiler, runner: Runner, feeds: Feeds) -> None:
-        self._compiler, self._runner, self._feeds = copy.copy(compiler), runner, feeds
+        self._compiler, self._runner, self._feeds = compiler, runner, feeds
         self._peers, self._model = runner.peers, compiler.model
         self._is_judge = runner.peers.rank == 0
         self.tolerance = verdict.tolerance_for(runner.unit)
@@ -120,7 +119,7 @@ class _Check:
         # A small model often stands in for a large one, which gets other kernels.
         is_small = any(each.is_for_small_model for each in outcomes_of(runner.unit))
         if any(peers.gather(is_small)):
-            self._compiler.as_if_large = True
+            self._compiler = self._compiler.but(as_if_large=True)
             self._compile(self._model)
             found = self._hold_against(reference or summary, _AT_FULL_SIZE)
         return found
@@ -152,10 +151,8 @@ class _Check:
         )
 
     def _compile(self, model: Model) -> None:
-        compiler = copy.copy(self._compiler)
-        compiler.model = model
         with determinism.without_randomness():
-            unit = compiler.training(self._peers.rank)
+            unit = self._compiler.but(model=model).training(self._peers.rank)
         determinism.refuse_randomness(unit)
         self._runner.switch(unit)
 

@@ -37,23 +37,20 @@ def compile_job(
         raise ConfigError(f"--rank {rank}: the job's ranks are 0 to {ranks - 1}")
     require_quiet_paddle()
     from paddle_pp_passes.compiler import Compiler
-    from paddle_pp_passes.passes import run_passes
-    from paddle_pp_passes.passes.backend import backend_for
     from paddle_pp_passes.report import listing
     from paddle_pp_passes.training.job import build_job
 
     job = build_job(settings, weights=False)
     compiler = Compiler(job.model, job.optimizer, job.input_spec, job.options)
     own = compiler.mesh.pipeline.index(rank)
-    lowering = backend_for(job.options.device).lowering_passes([own])
-    shown = _chosen_passes(print_after or [], [*compiler.passes, *lowering])
+    compiler = compiler.but(runs=[own])
+    shown = _chosen_passes(print_after or [], [*compiler.passes, *compiler.lowering_passes])
 
     def observe(done: Pass, unit: Unit) -> None:
         if done.name in shown:
             typer.echo(f"{listing.heading(f'IR after {done.name}')}\n{listing.ir(unit, own)}\n")
 
     unit = compiler.training(rank, observe)
-    run_passes(lowering, unit, observe)
     typer.echo(listing.compiled_rank(unit, own))
 
 

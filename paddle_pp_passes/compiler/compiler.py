@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Final
 
 from paddle_pp_passes.analysis.cost.job_hardware import hardware_for
 from paddle_pp_passes.compiler.chunks import best_chunks, chooses_chunks, with_stages
@@ -54,7 +56,10 @@ from paddle_pp_passes.schedule import stages_per_rank_of
 
 
 class Compiler:
-    """Compiles one model. A unit has the plans of all pipeline ranks that work with one process."""
+    """Compiles one model. A unit has the plans of all pipeline ranks that work with one process.
+
+    Nothing changes a compiler; `but` makes another.
+    """
 
     def __init__(
         self,
@@ -64,15 +69,28 @@ class Compiler:
         options: PipelineOptions,
         extra_passes: Sequence[Pass | str] = (),
     ) -> None:
-        self.options = options
-        self.mesh = Mesh(options.dp_degree, options.pp_degree, options.mp_degree)
-        self.model = Model.of(model, input_spec)
-        self.recipe = Recipe(optimizer, self.model)
-        self._extra_passes = _as_passes(extra_passes)
-        self.passes = insert_passes(self._training_passes(), self._extra_passes, [Fact.MODEL])
+        self.options: Final = options
+        self.mesh: Final = Mesh(options.dp_degree, options.pp_degree, options.mp_degree)
+        self.model: Final = Model.of(model, input_spec)
+        self.recipe: Final = Recipe(optimizer, self.model)
+        self._extra_passes: Final = _as_passes(extra_passes)
+        own = self._training_passes()
+        self.passes: Final = insert_passes(own, self._extra_passes, [Fact.MODEL])
         check_order(self.passes, [Fact.MODEL])
-        self.hardware = hardware_for(options, self.model)
-        self.as_if_large = False
+        self.hardware: Final = hardware_for(options, self.model)
+        self.as_if_large: Final[bool] = False
+        self.runs: Final[Sequence[int]] = ()
+        """The pipeline ranks whose plans are to run in this process."""
+
+    def but(self, **fields: object) -> Compiler:
+        twin = copy.copy(self)
+        vars(twin).update(fields)
+        return twin
+
+    @property
+    def lowering_passes(self) -> list[Pass]:
+        """They follow `passes`, once the plans fit."""
+        return backend_for(self.options.device).lowering_passes(self.runs) if self.runs else []
 
     def training(self, rank: int = 0, observer: Observer | None = None) -> Unit:
         """The unit of process `rank`, within `memory_limit` if any settings can meet it."""
@@ -81,10 +99,12 @@ class Compiler:
             unit, rest = self._begin(rank, observer)
             lean = rest if limit is None else leanest_settings(self.options).applied_to(rest)
             run_passes(lean, unit, observer)
-            return unit
-        settings, unit, _ = self.fitted()
-        if self.mesh.pipeline.moved(rank, 0) or observer:
-            return self.run(settings.applied_to(self.passes), rank, observer)
+        else:
+            settings, unit, _ = self.fitted()
+            if self.mesh.pipeline.moved(rank, 0) or observer:
+                passes = with_stages(settings.applied_to(self.passes), unit.num_stages)
+                unit = self.run(passes, rank, observer)
+        run_passes(self.lowering_passes, unit, observer)
         return unit
 
     def fitted(self) -> Attempt:
@@ -112,7 +132,6 @@ class Compiler:
         # A user's pass may have effects, so it takes no part in the trials.
         own = [each for each in between if each not in self._extra_passes]
         chosen = best_chunks(start, [partition, *own, schedule])
-        self.passes = with_stages(self.passes, chosen.num_stages)
         if may_schedule and observer is None and own == between:
             return chosen, after
         return start, with_stages([partition, *rest], chosen.num_stages)
@@ -171,7 +190,9 @@ class Compiler:
         provided = {Fact.MODEL, *(f for each in passes + self._extra_passes for f in each.provides)}
         extra = [each for each in self._extra_passes if provided.issuperset(each.requires)]
         known = [Fact.MODEL, *([Fact.SHARDS] if options.effective_sharding_stage else [])]
-        return run_folded(captured, insert_passes(passes, extra, known), options)
+        return run_folded(
+            captured, insert_passes(passes, extra, known) + self.lowering_passes, options
+        )
 
     def _training_passes(self) -> list[Pass]:
         options = self.options

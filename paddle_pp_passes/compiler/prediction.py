@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import NamedTuple
 
 from paddle_pp_passes.analysis.cost.step_time import StepTime, predict_step
@@ -25,12 +24,12 @@ class Prediction(NamedTuple):
 def predict(compiler: Compiler) -> Prediction:
     """For a model whose inputs have fixed sizes."""
     # These plans never run, and the verifier changes nothing.
-    compiler = copy.copy(compiler)
-    compiler.passes = [
+    passes = [
         each.model_copy(update={"only_to_predict": True}) if isinstance(each, FinishStep) else each
         for each in compiler.passes
         if not isinstance(each, Verify)
     ]
+    compiler = compiler.but(passes=passes)
     if compiler.options.memory_limit is None:
         unit = compiler.training()
         memory = estimate_memory(unit)

@@ -255,8 +255,7 @@ class _Search:
     def _compiler(self, config: JobConfig) -> Compiler:
         job = build_job(config, weights=False)
         compiler = Compiler(job.model, job.optimizer, job.input_spec, job.options)
-        compiler.hardware = self._hardware
-        return compiler
+        return compiler.but(hardware=self._hardware)
 
     def _fits(self, candidate: Candidate) -> bool:
         limit = candidate.config.Distributed.pipeline.memory_limit or 0

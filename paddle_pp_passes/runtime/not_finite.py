@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -11,6 +10,8 @@ import numpy as np
 from paddle_pp_passes.errors import RunError
 from paddle_pp_passes.ir.step.plan import Job
 from paddle_pp_passes.ir.unit import Fact, Unit
+from paddle_pp_passes.passes import run_passes
+from paddle_pp_passes.passes.backend import backend_for
 from paddle_pp_passes.runtime.failures import locate, place_of
 from paddle_pp_passes.runtime.gauges import Gauge, GaugedPlan
 from paddle_pp_passes.runtime.runner import Runner
@@ -25,9 +26,10 @@ def first_not_finite(runner: Runner, feeds: Feeds) -> str:
     """A sentence for the error. Every process calls it, with no gradients left from the step."""
     unit = runner.unit
     gauged = {rank: GaugedPlan(unit.plans[rank]) for rank in runner.state.stores()}
-    twin = copy.copy(unit)
+    twin = unit.clone()
     twin.plans = unit.plans | {rank: each.plan for rank, each in gauged.items()}
     twin.cpu_plans, twin.facts = {}, unit.facts - {Fact.CPU_PLANS}
+    run_passes(backend_for(unit.device).lowering_passes(list(gauged)), twin)
     try:
         results = runner.run(twin, feeds, update=False).results
     except RunError as error:  # The gauges take a little memory.

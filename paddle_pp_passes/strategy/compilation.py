@@ -28,6 +28,7 @@ from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import Operation, Program, Value
 from paddle_pp_passes.paddle_internals.patching import Patch, applied, around
 from paddle_pp_passes.passes import run_passes
+from paddle_pp_passes.passes.backend import backend_for
 from paddle_pp_passes.passes.imported.pipeline import Pipeline
 from paddle_pp_passes.schedule import canonical_name, looped_placement
 from paddle_pp_passes.schedule.layout import Placement
@@ -109,6 +110,7 @@ def compile_mode(engine: Any, mode: str, partition: Callable[[], None]) -> Compi
         check_gradients=unit.training,
     )
     run_passes([passes], unit)
+    run_passes(backend_for(unit.device).lowering_passes(list(unit.plans)), unit)
     return Compiled(unit, passes, tuple(results), num_results)
 
 

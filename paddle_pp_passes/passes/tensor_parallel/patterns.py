@@ -24,7 +24,7 @@ def styles_by_weight(model: Model, patterns: Mapping[str, TensorStyle]) -> dict[
         # `parameters()` fails within a pass, where Paddle is in static mode.
         within = (each for name in names for each in layers[name].sublayers(include_self=True))
         tensors = (t for each in within for t in each._parameters.values() if t is not None)
-        matrices = [model.adopt(tensor).key for tensor in tensors if len(tensor.shape) > 1]
+        matrices = [w.key for t in tensors if len(t.shape) > 1 and (w := model.weight_of(t))]
         if not matrices:
             raise ConfigError(f"tensor_parallel: {pattern!r} matches no sublayer that has a matrix")
         styles |= dict.fromkeys(matrices, style)

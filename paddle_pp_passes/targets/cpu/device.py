@@ -12,8 +12,6 @@ from paddle.base import core
 from paddle_pp_passes.ir.distributed.topology import Ring
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.paddle_internals.prompt_frees import prompt_frees
-from paddle_pp_passes.passes import run_passes
-from paddle_pp_passes.passes.backend import backend_for
 from paddle_pp_passes.runtime.device import Connection, Device
 from paddle_pp_passes.runtime.transport.base import Transport
 from paddle_pp_passes.runtime.transport.peers import Peers
@@ -29,8 +27,6 @@ class CPUDevice(Device):
     def connect(
         self, unit: Unit, peers: Peers, transports: Mapping[int, Transport]
     ) -> dict[int, Connection]:
-        if transports and not unit.cpu_plans:
-            run_passes(backend_for(unit.device).lowering_passes(list(transports)), unit)
         if peers.size > 1:
             # An imported program knows only its own rank's rings, and gloo needs everyone's.
             own = {ring.name: ring.groups for ring in unit.rings.all()}
