@@ -143,6 +143,15 @@ def _ops_behind_cursor() -> Iterator[Operation]:
     yield op
 
 
+def move_after(cursor: Operation, moved: Iterable[Operation]) -> None:
+    """Copies take the place of the ops."""
+    for op in moved:
+        with inserting(Label(), after=cursor):
+            cursor = clone(op)
+        op.replace_all_uses_with(cursor.results())
+        op.erase()
+
+
 def clone(op: Operation, substitute: Callable[[Value], Value] = lambda value: value) -> Operation:
     """Insert a copy of `op` that reads `substitute(value)` in place of each input."""
     return Copier().copy(op, substitute)

@@ -85,10 +85,6 @@ def is_product(op: Operation) -> bool:
     return traits_of(op).is_product
 
 
-def is_convolution(op: Operation) -> bool:
-    return traits_of(op).family is Family.CONVOLUTION
-
-
 def kernel_name(op: Operation) -> str:
     """`op`'s name, with the variant where that decides its speed: `add_broadcast_grad`."""
     full_name = op.name()

@@ -70,12 +70,7 @@ def _overlap(reduction: Operation, earlier: Sequence[Operation], at: Mapping[int
     made = {value_id(value) for op in late for value in ops.outputs(op)}
     if not late or not made.isdisjoint(map(value_id, tensor_inputs(reduction))):
         return
-    cursor = reduction
-    for op in late:
-        with builder.inserting(Label(), after=cursor):
-            cursor = builder.clone(op)
-        op.replace_all_uses_with(cursor.results())
-        op.erase()
+    builder.move_after(reduction, late)
     streams.set_stream(reduction, streams.stream(reduction) or collectives.own_stream(reduction))
 
 

@@ -8,14 +8,11 @@ from typing import ClassVar
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.distributed.topology import MeshAxis
-from paddle_pp_passes.ir.facts import Result
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.unit import Fact, Unit, Update
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.schedule import Kind
-
-SHARD_UPDATES = Result[list[Update]]("the updates of the shards")
 
 
 @register_pass
@@ -29,11 +26,12 @@ class ReduceGradients(Pass):
 
     name: ClassVar[str] = "pp_reduce_gradients"
     requires = (Fact.MODEL, Fact.STAGES, Fact.ACCUMULATORS, Fact.SCHEDULE)
-    optionally_requires = (Fact.SHARDS, SHARD_UPDATES)
+    optionally_requires = (Fact.SHARDS, Fact.SCATTERS)
     provides = (Fact.REDUCTIONS,)
 
     def run(self, unit: Unit) -> None:
-        updates, holders = _plan_updates(unit)
+        unit.updates, holders = _plan_updates(unit)
+        updates = [each for each in unit.updates if each.key not in unit.sharding.bucket_of]
         # Fusion stops at every change of dtype, and at a gradient that must stay alone.
         for update in sorted(
             updates,
@@ -49,8 +47,6 @@ class ReduceGradients(Pass):
         for update in updates:
             rank = unit.schedule.placement[update.stage]
             reduce_tied(unit, update.gradient, rank, holders[update.key])
-        of_shards = unit.get(SHARD_UPDATES) if unit.has(Fact.SHARDS) else []
-        unit.updates = [*of_shards, *updates]
         for update in unit.updates:
             _, late = _reductions(unit, update)
             if late.size > 1:
@@ -83,11 +79,6 @@ class Owners:
         return dict(sorted(owners.items()))
 
 
-def copies_of(unit: Unit, key: str, holders: int) -> int:
-    """How many ranks would hold the same elements of a weight, without sharding."""
-    return holders * unit.mesh.copies(axis for axis, _ in unit.states[key].placement.splits)
-
-
 def reduce_tied(unit: Unit, gradient: str, rank: int, holders: Sequence[int]) -> None:
     """Insert one holder's part of the sum over all holders, if there are several."""
     if len(holders) > 1:
@@ -101,12 +92,16 @@ def _reduce_at_the_end(unit: Unit, gradient: str, rank: int, ring: int) -> None:
 
 
 def _plan_updates(unit: Unit) -> tuple[list[Update], dict[str, list[int]]]:
-    """The updates of the weights that are not sharded, and the pipeline ranks that hold each."""
+    """Those of this replica's weights or pieces of them, and the pipeline ranks that hold each."""
     all_owners, updates, holders = Owners(unit), [], {}
-    for key, stages in unit.weight_stages.items():
-        gradient = state.slot_name(key, state.GRADIENT_SLOT)
-        if gradient in unit.states and key not in unit.sharding.bucket_of:
-            owners = all_owners.of(stages)
-            holders[key], copies = list(owners), copies_of(unit, key, len(owners))
-            updates += [Update(key, stage, key, gradient, copies) for stage in owners.values()]
+    for key in dict.fromkeys((*unit.sharding.bucket_of, *unit.weight_stages)):
+        bucket = unit.sharding.bucket_of.get(key)
+        weight = bucket.master.piece_name(key) if bucket else key
+        gradient = state.slot_name(weight, state.GRADIENT_SLOT)
+        if gradient in unit.states:
+            owners = all_owners.of(unit.weight_stages[key])
+            differs_along = [axis for axis, _ in unit.states[weight].placement.splits]
+            differs_along += [bucket.group] if bucket else []
+            holders[key], copies = list(owners), len(owners) * unit.mesh.copies(differs_along)
+            updates += [Update(key, stage, weight, gradient, copies) for stage in owners.values()]
     return updates, holders

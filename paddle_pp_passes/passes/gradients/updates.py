@@ -61,7 +61,8 @@ class Updater:
                 scalars.append((own_factors[group, dtype], rates[dtype]))
         changed = [self._declare_states(update) for update in updates]
         kinds = list(map(self._kind, updates, changed))
-        for index, runs in (_folded(kinds) if self._is_folded else _each_once(kinds)).items():
+        counts = _folded(kinds) if self._is_folded else dict.fromkeys(range(len(kinds)), 1)
+        for index, runs in counts.items():
             if kinds[index] not in self._stencils:
                 weight = unit.model.weights[updates[index].key]
                 self._stencils[kinds[index]] = stencilled(partial(self._build, weight))
@@ -158,10 +159,6 @@ class Updater:
         if self._rewrite:
             self._rewrite(unit, paddle.static.default_main_program())
         return []
-
-
-def _each_once(kinds: Sequence[Hashable]) -> dict[int, int]:
-    return dict.fromkeys(range(len(kinds)), 1)
 
 
 def _folded(kinds: Sequence[Hashable]) -> dict[int, int]:

@@ -14,15 +14,10 @@ from paddle_pp_passes.ir.distributed.collectives import reduce_scatter
 from paddle_pp_passes.ir.distributed.sharding import Bucket, state_values
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.step.state import StateKind
-from paddle_pp_passes.ir.unit import Fact, Unit, Update
+from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, Value, value_id
 from paddle_pp_passes.passes.base import Pass, register_pass
-from paddle_pp_passes.passes.gradients.reduce_gradients import (
-    SHARD_UPDATES,
-    Owners,
-    copies_of,
-    reduce_tied,
-)
+from paddle_pp_passes.passes.gradients.reduce_gradients import Owners, reduce_tied
 from paddle_pp_passes.schedule import Kind
 
 
@@ -36,21 +31,19 @@ class ScatterGradients(Pass):
 
     name: ClassVar[str] = "pp_scatter_gradients"
     requires = (Fact.MODEL, Fact.SCHEDULE, Fact.SHARDS)
-    provides = (Fact.SCATTERS, SHARD_UPDATES)
+    provides = (Fact.SCATTERS,)
     conflicts = (Fact.REDUCTIONS, Fact.JOBS)
 
     def run(self, unit: Unit) -> None:
         if unit.sharding.level > 1:
             for additions in _additions_by_job(unit):
                 _scatter_in_backward(unit, additions)
-        owners, updates = Owners(unit), []
+        owners = Owners(unit)
         for bucket in (each for each in unit.sharding.buckets if each.is_trained):
             holders = owners.of(bucket.stages)
             for rank, stage in holders.items():
                 _finish_shard(unit, bucket, stage)
                 reduce_tied(unit, bucket.gradient.shard_name, rank, list(holders))
-                updates += _updates(unit, bucket, stage, len(holders))
-        unit.put(SHARD_UPDATES, updates)
 
 
 # The ops that add a term to an accumulator, each with its weight's key.
@@ -131,14 +124,3 @@ def _finish_shard(unit: Unit, bucket: Bucket, stage: int) -> None:
         with builder.inserting(replace(label, stage=first_stage, job=Kind.TOTALS)):
             builder.zero_in_place(unit.refer(gradient.name))
             builder.overwrite(unit.refer(gradient.shard_name), part)
-
-
-def _updates(unit: Unit, bucket: Bucket, stage: int, holders: int) -> list[Update]:
-    return [
-        Update(
-            *(key, stage, bucket.master.piece_name(key), bucket.gradient.piece_name(key)),
-            copies_of(unit, key, holders) // bucket.degree,
-        )
-        for key in bucket.offsets
-        if bucket.master.piece_name(key) in unit.states
-    ]

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from pydantic import PositiveInt
 
-from paddle_pp_passes.errors import ConfigError, MemoryLimitError
+from paddle_pp_passes.errors import MemoryLimitError
 from paddle_pp_passes.ir import labels, ops, views
 from paddle_pp_passes.ir.distributed.sharding import (
     Bucket,
@@ -71,18 +71,13 @@ class Shard(Pass):
 
     sharding_stage: Literal[1, 2, 3] = 1
     sharding_degree: PositiveInt | None = None
-    """By default all replicas."""
+    """By default all replicas. A weight with fewer gets the most that divides both."""
     max_memory_size: Bytes = DEFAULT_BUCKET_BYTES
     """The most bytes in one bucket. A larger weight has a bucket of its own."""
     gather_budget: Budget | None = None
     """By default what the neediest op reads, and two more buckets."""
 
     def run(self, unit: Unit) -> None:
-        if self.sharding_degree and unit.mesh.dp_degree % self.sharding_degree:
-            raise ConfigError(
-                f"sharding_degree {self.sharding_degree} does not divide "
-                f"dp_degree {unit.mesh.dp_degree}"
-            )
         kinds = self._weights_by_kind(unit)
         if self.sharding_stage == 3:
             sharding = self._fit_budget(unit, kinds)

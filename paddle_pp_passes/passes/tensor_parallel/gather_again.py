@@ -109,7 +109,7 @@ def _overlap(all_ops: Sequence[Operation]) -> None:
         elif labels.stage(op) != labels.stage(gather) or op.name() in collectives.COLLECTIVES:
             is_partner = op.name() == collectives.REDUCE_SCATTER and made.isdisjoint(operands)
             if is_partner and labels.stage(op) == labels.stage(gather):
-                _move_after(op, waiting)
+                builder.move_after(op, waiting)
                 for each in (gather, op):
                     streams.set_stream(each, collectives.own_stream(each))
             gather = None
@@ -135,11 +135,3 @@ def _prefetch(all_ops: Sequence[Operation]) -> None:
 def _is_repeated_gather(op: Operation) -> bool:
     is_marked = op.name() == collectives.ALL_GATHER and labels.has_mark(op, Mark.MADE_AGAIN)
     return is_marked and labels.role(op) is Role.BACKWARD
-
-
-def _move_after(cursor: Operation, moved: Sequence[Operation]) -> None:
-    for op in moved:
-        with builder.inserting(Label(), after=cursor):
-            cursor = builder.clone(op)
-        op.replace_all_uses_with(cursor.results())
-        op.erase()

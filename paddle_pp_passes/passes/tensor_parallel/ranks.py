@@ -62,14 +62,14 @@ class Ranks:
         if split.segments:
             runs = [each // self.degree for each in split.segments]
             stacked = _unflatten(stacked, axis + 1, [-1, sum(runs)])
-            stacked = _move_first_axis(stacked, axis + 1)
+            stacked = _move(stacked, 0, axis + 1)
             pieces = _pieces(stacked, runs, axis + 2)
             whole = _concat([each.flatten(axis + 1, axis + 2) for each in pieces], axis + 1)
             whole = whole.flatten(axis, axis + 1)
         elif all(size == 1 for size in shape[:axis]):
             whole = _unflatten(stacked.flatten(0, axis + 1), 0, [*shape[:axis], -1])
         else:
-            whole = _move_first_axis(stacked, axis).flatten(axis, axis + 1)
+            whole = _move(stacked, 0, axis).flatten(axis, axis + 1)
         if shape[axis] != FREE and shape[axis] % self.degree:
             whole = _run(whole, axis, 0, shape[axis])
         assert len(whole.shape) == rank
@@ -83,14 +83,14 @@ class Ranks:
             if all(size == 1 for size in whole.shape[:axis]):
                 sizes = [self.degree, *whole.shape[:axis], -1]
                 return _unflatten(whole, 0, sizes, replaces=axis + 1)
-            return _move_to_front(_unflatten(whole, axis, [self.degree, -1]), axis)
+            return _move(_unflatten(whole, axis, [self.degree, -1]), axis, 0)
         rows = _unflatten(whole, axis, [-1, sum(split.segments)])
         pieces = _pieces(rows, split.segments, axis + 1)
         runs = [
             _unflatten(piece, axis + 1, [self.degree, size // self.degree])
             for piece, size in zip(pieces, split.segments, strict=True)
         ]
-        return _move_to_front(_concat(runs, axis + 2), axis + 1).flatten(axis + 1, axis + 2)
+        return _move(_concat(runs, axis + 2), axis + 1, 0).flatten(axis + 1, axis + 2)
 
     def _typed(self, part: Value, whole: Value, split: Split) -> Value:
         builder.reshape_type(part, split.local_shape(whole.shape, self.degree))
@@ -120,11 +120,5 @@ def _unflatten(value: Value, axis: int, sizes: list[int], replaces: int = 1) -> 
     return value.reshape([*[0] * axis, *sizes, *rest])
 
 
-def _move_to_front(value: Value, axis: int) -> Value:
-    others = [at for at in range(len(value.shape)) if at != axis]
-    return value.transpose([axis, *others]) if axis else value
-
-
-def _move_first_axis(value: Value, to: int) -> Value:
-    others = list(range(1, len(value.shape)))
-    return value.transpose([*others[:to], 0, *others[to:]]) if to else value
+def _move(value: Value, axis: int, to: int) -> Value:
+    return paddle.moveaxis(value, axis, to) if axis != to else value
