@@ -47,7 +47,8 @@ def capture(
     that of the mixed precision that will follow.
     With `may_fold`, the program may lack repeated layers.
     """
-    unit = Unit(builder.new_program(), {Fact.MODEL}, mesh, rank, device, training, (model, recipe))
+    unit = Unit(builder.new_program(), {Fact.MODEL}, mesh, rank, device, training)
+    unit.source = model, recipe
     has_kernels, narrowed = unit.target.has_fused_kernels, compute_dtype is not None
     kernels = gpu_kernels.kept(narrowed=narrowed) if has_kernels else gpu_kernels.definitions()
     if may_fold:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from enum import Enum
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 T = TypeVar("T")
 
@@ -37,12 +37,27 @@ class Fact(str, Enum):
 
 
 class Result(str, Generic[T]):
-    """A fact that comes with a value of type `T`, for `unit.put` and `unit.get`.
+    """The key to a value of type `T`, for `unit.put` and `unit.get`. It belongs to `fact`.
 
-    Its text completes the message "pp_some_pass needs ...".
+    By default it is a fact of its own, whose text completes the message "pp_some_pass needs ...".
+    As an attribute of `Unit`, it is short for those two calls.
     """
 
-    __slots__ = ()
+    fact: str
+    default: Callable[[], T] | None
+
+    def __new__(
+        cls, text: str, fact: str | None = None, default: Callable[[], T] | None = None
+    ) -> Result[T]:
+        key = super().__new__(cls, text)
+        key.fact, key.default = fact or text, default
+        return key
+
+    def __get__(self, unit: Any, owner: object = None) -> T:
+        return cast(T, self if unit is None else unit.get(self))
+
+    def __set__(self, unit: Any, value: T) -> None:
+        unit.put(self, value)
 
 
 class Contract(NamedTuple):
@@ -50,24 +65,3 @@ class Contract(NamedTuple):
 
     pass_name: str
     facts: frozenset[str]
-
-
-class ResultField(Generic[T]):
-    """A field of `Unit` that holds the result of `fact`. Each access checks the pass's contract."""
-
-    def __init__(self, fact: Fact, default: Callable[[], T]) -> None:
-        self._fact, self._default = fact, default
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, unit: Any, owner: Any = None) -> T:
-        if unit is None:  # `dataclass` asks the class for the default, and passes it to `__set__`.
-            return self  # type: ignore[return-value]
-        unit.check_declared(self._fact, f"unit.{self._name}")
-        value: T = vars(unit)[self._name]
-        return value
-
-    def __set__(self, unit: Any, value: T) -> None:
-        unit.check_declared(self._fact, f"unit.{self._name}")
-        vars(unit)[self._name] = self._default() if isinstance(value, ResultField) else value

@@ -1,5 +1,4 @@
 """What the passes work on: one program for all stages, and what is known about it so far."""
-# ruff: noqa: RUF009  (a ResultField is a descriptor, not a shared default)
 
 from __future__ import annotations
 
@@ -11,7 +10,7 @@ from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.hardware import Hardware
 from paddle_pp_passes.ir.distributed.sharding import Sharding
 from paddle_pp_passes.ir.distributed.topology import Mesh, MeshAxis, Rings
-from paddle_pp_passes.ir.facts import Contract, Fact, Result, ResultField, T
+from paddle_pp_passes.ir.facts import Contract, Fact, Result, T
 from paddle_pp_passes.ir.repeats import Repeats
 from paddle_pp_passes.ir.step.plan import RankPlan
 from paddle_pp_passes.ir.step.state import State, StateKind
@@ -44,8 +43,8 @@ class Update:
 class Unit:
     """The program of one data-parallel replica and one tensor-parallel rank.
 
-    A `ResultField` belongs to a fact. A built-in pass that uses one without declaring that fact
-    gets an error, so the declarations cannot fall behind the code.
+    A built-in pass that uses a `Result` without declaring its fact gets an error, so the
+    declarations cannot fall behind the code.
     """
 
     program: Program
@@ -55,8 +54,6 @@ class Unit:
     """One of the ranks that it is for. The others differ only along the pipeline's axis."""
     device: str = HOST
     training: bool = True
-    source: ResultField[tuple[Model, Recipe] | None] = ResultField(Fact.MODEL, lambda: None)
-    """What the program was captured from; None for an imported program."""
     hardware: Hardware | None = None
     """What costs are worked out for; by default the usual one of its device."""
     as_if_large: bool = False
@@ -67,20 +64,10 @@ class Unit:
     metrics: tuple[str, ...] = ()
     """The names of the scalars that are averaged along with the loss."""
     states: dict[str, State] = field(default_factory=dict)
-    num_stages: ResultField[int] = ResultField(Fact.STAGES, lambda: 1)
-    weight_stages: ResultField[dict[str, tuple[int, ...]]] = ResultField(Fact.STAGES, dict)
-    """The stages that keep each of the model's tensors, by its key."""
-    updates: ResultField[list[Update]] = ResultField(Fact.REDUCTIONS, list)
-    sharding: ResultField[Sharding] = ResultField(Fact.SHARDS, Sharding)
-    plans: ResultField[dict[int, RankPlan]] = ResultField(Fact.JOBS, dict)
-    """By pipeline rank, with Paddle's own communication ops: what a GPU runs."""
-    cpu_plans: ResultField[dict[int, RankPlan]] = ResultField(Fact.CPU_PLANS, dict)
     results: dict[str, Any] = field(default_factory=dict)
-    """Reports for the caller, under each pass's name. No pass reads them."""
+    """All that passes have `put`."""
     seconds: dict[str, float] = field(default_factory=dict)
     """How long each pass took, with the check of its output."""
-    _schedule: Schedule | None = None
-    _typed_results: dict[str, object] = field(default_factory=dict)
     contract: Contract | None = None
     """Set by the pass manager while a built-in pass runs."""
     repeats: Repeats = field(default_factory=Repeats)
@@ -89,10 +76,26 @@ class Unit:
     """In a unit that is only for a prediction, and so lacks some updates: by stage, what all of
     them would change."""
 
+    source = Result["tuple[Model, Recipe] | None"]("unit.source", Fact.MODEL, lambda: None)
+    """What the program was captured from; None for an imported program."""
+    num_stages = Result[int]("unit.num_stages", Fact.STAGES, lambda: 1)
+    weight_stages = Result[dict[str, tuple[int, ...]]]("unit.weight_stages", Fact.STAGES, dict)
+    """The stages that keep each of the model's tensors, by its key."""
+    schedule = Result[Schedule]("unit.schedule", Fact.SCHEDULE)
+    """With its sends, receives and reductions."""
+    updates = Result[list[Update]]("unit.updates", Fact.REDUCTIONS, list)
+    sharding = Result[Sharding]("unit.sharding", Fact.SHARDS, Sharding)
+    plans = Result[dict[int, RankPlan]]("unit.plans", Fact.JOBS, dict)
+    """By pipeline rank, with Paddle's own communication ops: what a GPU runs."""
+    cpu_plans = Result[dict[int, RankPlan]]("unit.cpu_plans", Fact.CPU_PLANS, dict)
+
     def __post_init__(self) -> None:
         self.rings = Rings(self.mesh)
+        for key in vars(Unit).values():
+            if isinstance(key, Result) and key.default:
+                self.results.setdefault(key, key.default())
 
-    def check_declared(self, fact: str, used: str) -> None:
+    def _check_declared(self, fact: str, used: str) -> None:
         if self.contract is not None and fact not in self.contract.facts:
             name = f"Fact.{fact.name}" if isinstance(fact, Fact) else repr(fact)
             raise CompileError(
@@ -102,24 +105,28 @@ class Unit:
 
     def has(self, fact: str) -> bool:
         """For a fact that the pass lists in `optionally_requires`."""
-        self.check_declared(fact, "unit.has")
+        self._check_declared(fact, "unit.has")
         return fact in self.facts
 
-    def get(self, fact: Result[T]) -> T:
-        self.check_declared(fact, "unit.get")
-        if fact not in self._typed_results:
-            raise CompileError(f"no pass has provided {fact}")
-        return cast(T, self._typed_results[fact])
+    def get(self, key: Result[T]) -> T:
+        self._check_declared(key.fact, "unit.get" if key == key.fact else key)
+        if key not in self.results:
+            raise CompileError(f"no pass has provided {key.fact}")
+        return cast(T, self.results[key])
 
-    def put(self, fact: Result[T], value: T) -> None:
-        self.check_declared(fact, "unit.put")
-        self._typed_results[fact] = value
+    def put(self, key: Result[T], value: T) -> T:
+        self._check_declared(key.fact, "unit.put" if key == key.fact else key)
+        self.results[key] = value
+        return value
 
     def clone(self) -> Unit:
         """A copy on which other passes can run. The plans' programs, if any, stay shared."""
         twin = copy.copy(self)
         for name, value in vars(self).items():
             vars(twin)[name] = value.clone() if value is self.program else copy.copy(value)
+        for key, value in self.results.items():
+            if isinstance(key, Result) and key.default:  # Passes fill these in place.
+                twin.results[key] = copy.copy(value)
         return twin
 
     @property
@@ -138,19 +145,6 @@ class Unit:
         if self.source is None:
             raise CompileError("this program was not captured from a model")
         return self.source
-
-    @property
-    def schedule(self) -> Schedule:
-        """With its sends, receives and reductions."""
-        self.check_declared(Fact.SCHEDULE, "unit.schedule")
-        if self._schedule is None:
-            raise CompileError("the program has no schedule yet; run pp_schedule first")
-        return self._schedule
-
-    @schedule.setter
-    def schedule(self, schedule: Schedule) -> None:
-        self.check_declared(Fact.SCHEDULE, "unit.schedule")
-        self._schedule = schedule
 
     def rank(self, pipeline_rank: int) -> int:
         """The process that runs this unit's part of a pipeline rank."""

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 from paddle_pp_passes.errors import ConfigError
+from paddle_pp_passes.ir.facts import Result
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.options import Options, parse_options, suggest
 
@@ -28,6 +29,11 @@ class Pass(Options):
     """Facts that must not hold yet. Once there are jobs, changing the program has no effect."""
     _takes_folded: ClassVar[bool] = False
     """For built-in passes: it treats equal layers alike, and heeds `unit.repeats` in its tables."""
+
+    @property
+    def report(self) -> Result[Any]:
+        """The key to what it leaves for the caller."""
+        return Result(self.name)
 
     @abstractmethod
     def run(self, unit: Unit) -> None:

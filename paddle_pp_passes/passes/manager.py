@@ -46,7 +46,7 @@ def _ends_a_checked_run(each: Pass, following: Pass | None) -> bool:
 
 def _run_under_contract(each: Pass, unit: Unit) -> None:
     """Only built-in passes are held to their declarations: a user's may read any field."""
-    declared = frozenset({*each.requires, *each.optionally_requires, *each.provides})
+    declared = frozenset({each.name, *each.requires, *each.optionally_requires, *each.provides})
     outer = unit.contract
     unit.contract = Contract(each.name, declared) if is_built_in(each) else None
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -27,7 +27,8 @@ from paddle_pp_passes.runtime.transport.base import Transport
 from paddle_pp_passes.runtime.transport.in_process import LocalRanks, LocalTransport
 
 
-class Outcome(NamedTuple):
+@dataclass(frozen=True)
+class Outcome:
     totals: dict[str, float]
     """The loss, the gradient norm and the metrics."""
     count: float

@@ -97,8 +97,8 @@ def compile_mode(engine: Any, mode: str, partition: Callable[[], None]) -> Compi
         mesh=Mesh(pp_degree=max(finder.placement) + 1),
         device=target_of(paddle.get_device()).name,
         training=mode == "train",
-        num_stages=len(finder.placement),
     )
+    unit.num_stages = len(finder.placement)
     _adopt_communication(unit, finder)
     mend_kernels(unit)
     results = _take_results(program)

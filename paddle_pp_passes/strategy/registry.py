@@ -56,8 +56,8 @@ class _PaddlePass(PassBase):
             with builder.editing(startup):
                 added = imported.added_states(unit.states.values())
                 imported.append_zeros(added, unit.target.alignment)
-        for name, result in unit.results.items():
-            context.set_attr(name, result)
+        for name in unit.results.keys() & registered_passes():
+            context.set_attr(name, unit.results[name])
         if len(unit.plans) == 1:
             context.set_attr("plan", to_core_plan(unit))
 

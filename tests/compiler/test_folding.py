@@ -15,6 +15,7 @@ from paddle_pp_passes.ir import labels, ops
 from paddle_pp_passes.ir.unit import Fact
 from paddle_pp_passes.models.llama import Llama, LlamaConfig
 from paddle_pp_passes.options import PipelineOptions
+from paddle_pp_passes.passes import registered_passes
 from paddle_pp_passes.passes.folding.unfold import UnfoldLayers
 from paddle_pp_passes.passes.graph.simplify import Simplify
 from paddle_pp_passes.passes.manager import split_at
@@ -61,7 +62,10 @@ def contents(unit):
         "origins": np.unique(work, return_inverse=True)[1].tolist(),
         "states": list(unit.states.values()),
         "splits": splits_of(unit),
-        "reports": (unit.results, unit.has(TENSOR_PARALLEL) and unit.get(TENSOR_PARALLEL)),
+        "reports": (
+            {name: unit.results.get(name) for name in registered_passes()},
+            unit.has(TENSOR_PARALLEL) and unit.get(TENSOR_PARALLEL),
+        ),
     }
 
 

@@ -1,6 +1,5 @@
 """A built-in pass gets only the results that it declared, so no order is silently wrong."""
 
-import dataclasses
 from typing import ClassVar
 
 import paddle
@@ -111,7 +110,7 @@ def test_a_users_pass_reads_any_field():
     seen = {}
 
     def read(self, unit):
-        seen.update({each.name: getattr(unit, each.name) for each in dataclasses.fields(unit)})
+        seen.update({name: getattr(unit, name) for name in ("updates", "num_stages", "plans")})
 
     run_passes([a_pass(read, built_in=False)], empty_unit())
     assert (seen["updates"], seen["num_stages"], seen["plans"]) == ([], 1, {})

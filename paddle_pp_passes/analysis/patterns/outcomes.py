@@ -18,7 +18,7 @@ class Outcome(NamedTuple):
 
 
 class Outcomes(list[Outcome]):
-    """A fusion pass leaves one in `unit.results`."""
+    """A fusion pass's report."""
 
     def spread(self, repeats: Repeats) -> Outcomes:
         """With those of the layers that the program left out."""

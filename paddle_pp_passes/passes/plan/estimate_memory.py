@@ -26,6 +26,6 @@ class EstimateMemory(Pass):
     memory_limit: Bytes | None = None
 
     def run(self, unit: Unit) -> None:
-        report = unit.results[self.name] = estimate_memory(unit, [self.feed_shapes])
+        report = unit.put(self.report, estimate_memory(unit, [self.feed_shapes]))
         if self.memory_limit is not None:
             check_limit(report, self.memory_limit)

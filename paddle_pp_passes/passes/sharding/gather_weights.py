@@ -45,7 +45,7 @@ class GatherWeights(Pass):
     gather_policy: Policy = "prefetch"
 
     def run(self, unit: Unit) -> None:
-        unit.results[self.name] = {}
+        unit.put(self.report, {})
         model = CostModel(unit)
         for rank, plan in unit.plans.items():
             programs = {
@@ -74,7 +74,7 @@ class GatherWeights(Pass):
             options.append(
                 (graph.simulate(order), [(n, meanings[n]) for n in order if n in meanings])
             )
-        unit.results[self.name][name], steps = min(options, key=lambda option: option[0].seconds)
+        unit.get(self.report)[name], steps = min(options, key=lambda option: option[0].seconds)
         with builder.editing(subprogram.program):
             ordered = _emit(unit, steps, all_ops[0])
         return Splitter(subprogram.program).copy(OpGroup(ordered), set())

@@ -36,13 +36,13 @@ class FuseCPUForward(Pass):
     def run(self, unit: Unit) -> None:
         if obstacle := usage.obstacle(unit):
             outcome = Outcome("fused CPU kernels", "", obstacle, usage.is_too_small(unit))
-            unit.results[self.name] = Outcomes([outcome])
+            unit.put(self.report, Outcomes([outcome]))
             return
         finder = _Finder(unit.program, self)
         for op in ops.ops_of(unit.program):
             if visit := finder.visitors.get(op.name()):
                 visit(op)
-        unit.results[self.name] = finder.fuser.outcomes
+        unit.put(self.report, finder.fuser.outcomes)
         finder.fuser.apply(unit.program)
 
 

@@ -42,7 +42,7 @@ class FuseCPUWeightGradients(Pass):
     def run(self, unit: Unit) -> None:
         if usage.obstacle(unit):
             return
-        outcomes = unit.results[self.name] = Outcomes()
+        outcomes = unit.put(self.report, Outcomes())
         additions = [op for op in ops.ops_of(unit.program) if _adds_a_term(op)]
         # By the id of the gradient whose rows they sum.
         biases = {value_id(rows): op for op in additions if (rows := _summed_rows(op)) is not None}

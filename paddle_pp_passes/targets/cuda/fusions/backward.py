@@ -31,7 +31,7 @@ class FuseBiases(Pass):
     gathers_weights: bool = False
 
     def run(self, unit: Unit) -> None:
-        outcomes = unit.results[self.name] = Outcomes()
+        outcomes = unit.put(self.report, Outcomes())
         obstacle = "sharding stage 3 gathers a matrix and its bias apart"
         for product in [op for op in ops.ops_of(unit.program) if op.name() == "pd_op.matmul"]:
             if addition := _bias_addition(product):

@@ -43,7 +43,7 @@ class FuseForward(Pass):
         finder = _Finder(unit.program, self, self.compute_capability or capability_of(unit))
         for op in ops.ops_of(unit.program):
             finder.visit(op)
-        unit.results[self.name] = finder.fuser.outcomes
+        unit.put(self.report, finder.fuser.outcomes)
         finder.fuser.apply(unit.program)
 
 

@@ -51,7 +51,7 @@ class PackProducts(Pass):
     gathers_weights: bool = False
 
     def run(self, unit: Unit) -> None:
-        outcomes = unit.results[self.name] = Outcomes()
+        outcomes = unit.put(self.report, Outcomes())
         costs = CostModel(unit)
         groups = [(group, self._obstacle(group, unit, costs)) for group in _groups(unit)]
         for group, obstacle in groups:

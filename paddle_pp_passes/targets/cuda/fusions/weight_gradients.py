@@ -32,7 +32,7 @@ class FuseWeightGradients(Pass):
     """Off where sharding will take the accumulators away. The product then only saves the cast."""
 
     def run(self, unit: Unit) -> None:
-        outcomes = unit.results[self.name] = Outcomes()
+        outcomes = unit.put(self.report, Outcomes())
         for addition in [op for op in ops.ops_of(unit.program) if op.name() == "pd_op.add_"]:
             accumulator, term = addition.operands_source()
             if not is_accumulator(unit, accumulator):
