@@ -49,6 +49,8 @@ def capture(
     """
     unit = Unit(builder.new_program(), {Fact.MODEL}, mesh, rank, device, training)
     unit.source = model, recipe
+    unit.typical_shapes = model.signature.typical_shapes
+    unit.largest_shapes = model.signature.largest_shapes
     has_kernels, narrowed = unit.target.has_fused_kernels, compute_dtype is not None
     kernels = gpu_kernels.kept(narrowed=narrowed) if has_kernels else gpu_kernels.definitions()
     if may_fold:

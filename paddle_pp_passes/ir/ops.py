@@ -73,6 +73,10 @@ def inputs(op: Operation) -> list[Value]:
     return list(filter(is_present, values))
 
 
+def named_operands(op: Operation) -> dict[str, Value]:
+    return dict(zip(op.get_input_names(), op.operands_source(), strict=False))
+
+
 def outputs(op: Operation) -> list[Value]:
     return list(filter(is_present, op.results()))
 
@@ -81,6 +85,11 @@ def is_packed(value: Value) -> bool:
     """Whether `value` is a vector that an op made of its operands."""
     producer = value.get_defining_op()
     return producer is not None and producer.name() == COMBINE
+
+
+def first_unpacked(op: Operation) -> int:
+    """The element of a vector that is the first result of an unpacking op."""
+    return int(op.int_attr("index")) if op.has_attr("index") else 0
 
 
 def tensor_results(op: Operation) -> list[Value]:

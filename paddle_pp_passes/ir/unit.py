@@ -56,6 +56,10 @@ class Unit:
     training: bool = True
     hardware: Hardware | None = None
     """What costs are worked out for; by default the usual one of its device."""
+    typical_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Of feeds with free axes, where that is known before there is a batch. Costs follow these."""
+    largest_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Likewise, for memory."""
     as_if_large: bool = False
     """Choose the kernels that a large model gets, however small this one is."""
 

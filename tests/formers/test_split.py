@@ -47,4 +47,4 @@ def test_other_models(name):
         assert all(".mlp." in key for key in outcome.whole)
     else:
         assert share < 0.52, outcome.whole
-        assert bool(outcome.gathers) == (name == "Phi3")  # For its empty cache, of unknown sizes.
+        assert not outcome.gathers

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from paddle_pp_passes.analysis.cost.replay import Duration, Replay
 from paddle_pp_passes.analysis.cost.timing import CostModel
+from paddle_pp_passes.analysis.plan_sizes import PlanSizes
 from paddle_pp_passes.ir import labels, ops
 from paddle_pp_passes.ir.distributed import collectives, streams
 from paddle_pp_passes.ir.traits.work import size_in_bytes
@@ -27,7 +28,7 @@ class StepTime(NamedTuple):
 
 def predict_step(unit: Unit, measured: Mapping[str, float] | None = None) -> StepTime:
     """Replay the verified plans. `measured` gives the seconds of some programs, by name."""
-    model, plans = CostModel(unit), unit.plans
+    model, plans = CostModel(unit, PlanSizes(unit)), unit.plans
     times = {
         name: _duration(subprogram.program, model)
         for plan in plans.values()

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from paddle_pp_passes.hardware import Hardware, Link, usual
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.distributed import collectives
+from paddle_pp_passes.ir.sizes import Sizes
 from paddle_pp_passes.ir.split import is_copied_to_users, tensor_inputs
 from paddle_pp_passes.ir.traits import Family, traits_of
 from paddle_pp_passes.ir.traits.work import (
-    NominalShapes,
+    NOMINAL_SIZE,
     kernel_name,
     size_in_bytes,
     work_of,
@@ -22,9 +23,11 @@ from paddle_pp_passes.ir.values import Operation, dtype_name, tensors_among
 class CostModel:
     """A roofline: an op takes as long as its arithmetic, or as moving its bytes."""
 
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: Unit, sizes: Sizes | None = None) -> None:
+        """`sizes` is for ops other than those of the unit's one program."""
         self.hardware: Hardware = unit.hardware or usual(unit.device)
-        self.shape_of = NominalShapes(unit.program)
+        sizes = sizes or Sizes(op for each in [unit.program] for op in ops.ops_of(each))
+        self.shape_of = sizes.given(unit.typical_shapes, NOMINAL_SIZE)
         hardware, mesh = self.hardware, unit.mesh
         self._groups = {ring.id: sorted(ring.groups[0]) for ring in unit.rings.all()}
         ranks_per_node = min(mesh.size, hardware.devices_per_node or mesh.size)

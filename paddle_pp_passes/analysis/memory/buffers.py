@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from paddle_pp_passes.analysis.memory.program import ProgramRun, Sizes
-from paddle_pp_passes.analysis.memory.shapes import Shapes
 from paddle_pp_passes.analysis.memory.states import resident_tensors
 from paddle_pp_passes.analysis.memory.variables import BlockVariables
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.step.plan import RankPlan
+from paddle_pp_passes.ir.traits.call import ShapeOf
 from paddle_pp_passes.ir.unit import Unit
 
 
@@ -27,10 +27,10 @@ class RankBuffers:
             self.blocks[name] = BlockVariables(ops.ops_of(program), arguments, unit.target, aliases)
         self._kept = _kept_buffers(plan, aliases)
 
-    def runs(self, microbatches: Sequence[Shapes]) -> list[ProgramRun]:
+    def runs(self, microbatches: Sequence[ShapeOf]) -> list[ProgramRun]:
         """One for each job. A program is walked once for each set of shapes and of kept buffers."""
         sizes = {shapes: Sizes(shapes, self._target) for shapes in microbatches}
-        walked: dict[tuple[Shapes, str, frozenset[str]], ProgramRun] = {}
+        walked: dict[tuple[ShapeOf, str, frozenset[str]], ProgramRun] = {}
         runs = []
         for job, kept in zip(self.plan.jobs, self._kept, strict=True):
             shapes = microbatches[job.scope % len(microbatches)]

@@ -13,15 +13,17 @@ from paddle_pp_passes.analysis.memory.kernels import unknown_scratch
 from paddle_pp_passes.analysis.memory.messages import Messages
 from paddle_pp_passes.analysis.memory.program import ProgramRun
 from paddle_pp_passes.analysis.memory.report import MemoryReport, RankMemory, StageMemory
-from paddle_pp_passes.analysis.memory.shapes import Shape, Shapes
 from paddle_pp_passes.analysis.memory.step import StepMemory
-from paddle_pp_passes.errors import ConfigError
+from paddle_pp_passes.analysis.plan_sizes import PlanSizes
+from paddle_pp_passes.errors import CompileError, ConfigError
 from paddle_pp_passes.garbage import without_collection
 from paddle_pp_passes.hardware import usual
 from paddle_pp_passes.ir import ops
+from paddle_pp_passes.ir.sizes import Sizes
 from paddle_pp_passes.ir.step.plan import RankPlan
+from paddle_pp_passes.ir.traits.call import ShapeOf
 from paddle_pp_passes.ir.unit import Unit
-from paddle_pp_passes.ir.values import FREE, TensorType, type_of
+from paddle_pp_passes.ir.values import FREE, TensorType, Value, type_of
 from paddle_pp_passes.schedule import Kind
 
 FeedShapes = Mapping[str, Sequence[int]]
@@ -50,8 +52,9 @@ class MemoryEstimator:
         regions = (op for op in all_ops if op.num_regions())
         self._has_loops = any(i.name() == ops.WHILE for op in regions for i in ops.nested_ops(op))
         self._unknown_scratch = unknown_scratch(all_ops, unit.target)
+        self._sizes = sizes = PlanSizes(unit)
         self._shapes_for = functools.lru_cache(_REMEMBERED_SHAPES)(
-            lambda feeds: Shapes(unit.plans.values(), dict(feeds))
+            lambda feeds: _known_shapes(sizes, dict(feeds))
         )
 
     def resident_bytes(self) -> dict[int, int]:
@@ -61,7 +64,10 @@ class MemoryEstimator:
     @without_collection()
     def estimate(self, microbatches: Sequence[FeedShapes] = ()) -> MemoryReport:
         unit = self._unit
-        shapes = [self._shapes_for(self._free_shapes(given)) for given in microbatches or [{}]]
+        shapes = [
+            self._shapes_for(self._free_shapes(given))
+            for given in microbatches or [unit.largest_shapes]
+        ]
         runs = {rank: buffers.runs(shapes) for rank, buffers in self._ranks.items()}
         messages = Messages(runs)
         by_pipeline_rank = {rank: self._rank(rank, runs[rank], messages) for rank in runs}
@@ -71,7 +77,7 @@ class MemoryEstimator:
             if pipeline_rank in by_pipeline_rank
         )
         stages = {s: m for r, plan in unit.plans.items() for s, m in _stages(plan, runs[r]).items()}
-        bounded = {op for each in set(shapes) for op in each.bounded}
+        bounded = set(self._sizes.bounded)
         caveats = tuple(f"{op} counts as if it selected every element" for op in sorted(bounded))
         caveats += (_LOOP_CAVEAT,) * self._has_loops
         if unknown := ", ".join(self._unknown_scratch):
@@ -87,7 +93,7 @@ class MemoryEstimator:
             bool(bounded),
         )
 
-    def _free_shapes(self, given: FeedShapes) -> tuple[tuple[str, Shape], ...]:
+    def _free_shapes(self, given: FeedShapes) -> tuple[tuple[str, tuple[int, ...]], ...]:
         return tuple((name, _fixed(name, kind, given)) for name, kind in self.free_feeds.items())
 
     def _rank(self, rank: int, runs: Sequence[ProgramRun], messages: Messages) -> RankMemory:
@@ -103,6 +109,22 @@ class MemoryEstimator:
         return step.report([0] * (len(runs) + 1), messages.most_waiting(rank) + largest_sent)
 
 
+def _known_shapes(sizes: Sizes, feeds: FeedShapes) -> ShapeOf:
+    given = sizes.given(feeds)
+
+    def shape_of(value: Value) -> Sequence[int]:
+        if FREE in (shape := given(value)):
+            op = value.get_defining_op()
+            what = "a program's input" if op is None else f"the result of {ops.describe(op)}"
+            raise CompileError(
+                f"the size of {what}, {type_of(value)}, does not follow from the inputs' shapes, "
+                "so its memory cannot be estimated"
+            )
+        return shape
+
+    return shape_of
+
+
 def _pipeline_ranks(unit: Unit) -> list[int]:
     """The pipeline rank of each process. An imported program may have no mesh."""
     if max(unit.plans) >= unit.mesh.pp_degree:
@@ -110,7 +132,7 @@ def _pipeline_ranks(unit: Unit) -> list[int]:
     return [unit.mesh.pipeline.index(rank) for rank in range(unit.mesh.size)]
 
 
-def _fixed(name: str, kind: TensorType, given: FeedShapes) -> Shape:
+def _fixed(name: str, kind: TensorType, given: FeedShapes) -> tuple[int, ...]:
     if name not in given:
         raise ConfigError(
             f"{name} is {kind}, and memory depends on the free sizes; give a batch, or its shapes"

@@ -33,11 +33,6 @@ class Variable:
     """Whether a state takes it over, until another program has the state let go."""
 
 
-def first_unpacked(op: Operation) -> int:
-    """The element of a vector that is the first result of an unpacking op."""
-    return int(op.int_attr("index")) if op.has_attr("index") else 0
-
-
 class BlockVariables:
     """All of a block's buffers but those that live from step to step."""
 
@@ -122,7 +117,7 @@ class BlockVariables:
             variable.is_bound = True
 
     def _unpack(self, op: Operation) -> None:
-        parts = self._home(op.operand_source(0))[first_unpacked(op) :]
+        parts = self._home(op.operand_source(0))[ops.first_unpacked(op) :]
         for result, variable in zip(op.results(), parts, strict=False):
             self._homes[value_id(result)] = [variable]
             if variable is not None and variable.value.is_combine() and is_tensor(result):

@@ -11,6 +11,7 @@ from paddle_pp_passes.analysis.patterns.constants import Constants, Triangle
 from paddle_pp_passes.analysis.patterns.matching import (
     before_casts,
     content_readers,
+    declare,
     either_order,
     is_copy,
     made_by,
@@ -19,8 +20,8 @@ from paddle_pp_passes.analysis.patterns.matching import (
     other_operand,
     source,
 )
-from paddle_pp_passes.analysis.patterns.sizes import Size, Sizes
 from paddle_pp_passes.ir import ops
+from paddle_pp_passes.ir.sizes import Size, Sizes
 from paddle_pp_passes.ir.split import tensor_inputs
 from paddle_pp_passes.ir.traits import einsum
 from paddle_pp_passes.ir.values import Operation, Value
@@ -174,7 +175,7 @@ def find_attention(
         key_heads, key_scale = _unwrap(Heads(key[0], key_axes), constants, known)
         value_heads, _ = _unwrap(Heads(values[0], value_axes), None, known)
         for heads in (query_heads, key_heads, value_heads):
-            sizes.declare(heads.value)
+            declare(heads.value, sizes)
         if head_count(key_heads) == head_count(value_heads):
             break
     return Attention(
@@ -182,7 +183,7 @@ def find_attention(
         Heads(mixing.result(0), result_axes),
         scores.factor * query_scale * key_scale,
         dropout,
-        sizes(scores.product.result(0)),
+        list(sizes(scores.product.result(0))),
     )
 
 
@@ -367,4 +368,4 @@ def _unrepeated(value: Value, axis: int, sizes: Sizes) -> Value | None:
         (spread.result(0), [*before, heads, copies, *after]),
         (value, [*before, heads * copies, *after]),
     )
-    return one if all(sizes(each) == expected for each, expected in steps) else None
+    return one if all(list(sizes(each)) == expected for each, expected in steps) else None

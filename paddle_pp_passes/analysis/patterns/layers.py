@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from paddle_pp_passes.analysis.patterns.constants import Constants
 from paddle_pp_passes.analysis.patterns.matching import (
+    declare,
     integers,
     is_last_axis,
     is_same,
@@ -14,8 +15,8 @@ from paddle_pp_passes.analysis.patterns.matching import (
     other_operand,
     source,
 )
-from paddle_pp_passes.analysis.patterns.sizes import Size, Sizes
 from paddle_pp_passes.ir import ops
+from paddle_pp_passes.ir.sizes import Size, Sizes
 from paddle_pp_passes.ir.split import tensor_inputs
 from paddle_pp_passes.ir.values import FREE, Operation, Value, is_float
 
@@ -123,8 +124,10 @@ def find_rotation(concat: Operation, constants: Constants, sizes: Sizes) -> Rota
     cos, sin = other_operand(cosine_term, x), other_operand(sine_term, turned)
     if cos.ndim > 4 or sizes(cos) != sizes(sin):
         return None
-    sizes.declare(x)
-    return Rotation(total.result(0), x, cos, sin, sizes(x), [*[1] * (4 - cos.ndim), *sizes(cos)])
+    declare(x, sizes)
+    return Rotation(
+        total.result(0), x, cos, sin, list(sizes(x)), [*[1] * (4 - cos.ndim), *sizes(cos)]
+    )
 
 
 def _whole_of_half(half: Value, index: int) -> Value | None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from paddle_pp_passes.ir import ops
+from paddle_pp_passes.ir import builder, ops
+from paddle_pp_passes.ir.sizes import Sizes
 from paddle_pp_passes.ir.split import readers, tensor_inputs
 from paddle_pp_passes.ir.values import ITEM_BYTES, Operation, Value, dtype_name, is_float, value_id
 
@@ -112,3 +113,11 @@ def integers(value: Value) -> list[int | None]:
 
 def is_last_axis(axes: list[int | None], value: Value) -> bool:
     return axes in ([-1], [value.ndim - 1])
+
+
+def declare(value: Value, sizes: Sizes) -> None:
+    """Put into `value`'s type the fixed sizes that tracing took for free."""
+    if (shape := sizes.declared(value)) != tuple(value.shape):
+        builder.reshape_type(value, shape)
+        if (op := value.get_defining_op()).name() in ("pd_op.transpose", "pd_op.cast"):
+            declare(op.operand_source(0), sizes)  # A rewrite may take that in its place.

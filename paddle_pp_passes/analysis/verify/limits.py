@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 
-from paddle_pp_passes.analysis.memory.shapes import Shape, ShapeFormulas
+from paddle_pp_passes.analysis.plan_sizes import PlanSizes
 from paddle_pp_passes.errors import DataError, VerificationError
 from paddle_pp_passes.ir import labels, ops
 from paddle_pp_passes.ir.facts import Result
@@ -26,10 +25,10 @@ class OpenLimits:
     """The ops whose limits depend on free sizes. Making it refuses any that breaks one already."""
 
     def __init__(self, unit: Unit) -> None:
-        self._plans = list(unit.plans.values())
+        self._sizes = PlanSizes(unit)
         self._capability = capability_of(unit)
         self._ops: list[Operation] = []
-        self._passed: set[frozenset[tuple[str, Shape]]] = set()
+        self._passed: set[frozenset[tuple[str, tuple[int, ...]]]] = set()
         for op in _limited_ops(unit) if unit.target.has_fused_kernels else ():
             launch = Launch.of(op, self._capability)
             if problem := _problem(op, launch):
@@ -37,12 +36,12 @@ class OpenLimits:
             if is_open(launch):
                 self._ops.append(op)
 
-    def check(self, microbatches: Sequence[Mapping[str, Shape]]) -> None:
+    def check(self, microbatches: Sequence[Mapping[str, tuple[int, ...]]]) -> None:
         """Given the shapes of each one's feeds."""
         for number, feeds in enumerate(microbatches if self._ops else ()):
             if (key := frozenset(feeds.items())) in self._passed:
                 continue
-            shape_of = self._formulas.given(feeds)
+            shape_of = self._sizes.given(feeds)
             for op in self._ops:
                 if problem := _problem(op, Launch.of(op, self._capability, shape_of)):
                     raise DataError(
@@ -50,10 +49,6 @@ class OpenLimits:
                         "compiler keeps its own kernels within their limits"
                     )
             self._passed.add(key)
-
-    @functools.cached_property
-    def _formulas(self) -> ShapeFormulas:
-        return ShapeFormulas(self._plans)
 
 
 OPEN_LIMITS = Result[OpenLimits]("the kernels' limits that free sizes leave open")

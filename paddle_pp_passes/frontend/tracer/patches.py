@@ -28,9 +28,9 @@ from paddle_pp_passes.frontend.tracer import (
     own_backward,
     paddleformers,
     parameters,
+    reshape,
     scalars,
     size_arguments,
-    sizes,
 )
 from paddle_pp_passes.frontend.tracer.flow import explicit
 from paddle_pp_passes.frontend.tracer.state import draws
@@ -51,7 +51,7 @@ def patched_tracer(extra: Iterable[Patch] = (), *, training: bool = True) -> Ite
         *operators.patches(),
         *explicit.patches(),
         *scalars.patches(),
-        *sizes.patches(),
+        *reshape.patches(),
         *size_arguments.patches(),
         *draws.patches(calls.is_tracing),
         *paddleformers.patches(),

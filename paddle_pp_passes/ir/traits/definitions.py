@@ -20,6 +20,7 @@ _NAME = re.compile(r'name\(\) \{\s*return "pd_op\.(\w+)"')
 _BUILD = re.compile(r"void Build\(([^;]*)\);")
 _OPERAND = re.compile(r"pir::Value (\w+?)_?\b")
 _PARAMETER = re.compile(r"[ &](\w+?)_?\s*(?:=[^,]*)?(?:,|$)")
+_LIST = re.compile(r"std::vector<\w+>& (\w+)")
 _RESULT = re.compile(r"(\w+)\(\) \{ return result\(")
 _ATTRIBUTE_TYPES: dict[str, Callable[[Any], Any]] = {
     "bool": bool,
@@ -37,7 +38,9 @@ class Definition:
     operands: frozenset[str]
     attributes: frozenset[str]
     has_side_effect: bool
-    infers_symbolic_shapes: bool
+    parameters: tuple[str, ...]
+    """Of its builder, in order."""
+    lists: frozenset[str]
 
     @property
     def tensor_attributes(self) -> frozenset[str]:
@@ -62,12 +65,17 @@ def definition(name: str) -> Definition | None:
     operands: set[str] = set()
     attributes: set[str] = set()
     # A tensor attribute is a number in one overload of `Build`, and a value in another.
-    for signature in _BUILD.findall(re.sub(r"//.*", "", text)):
+    signatures = _BUILD.findall(re.sub(r"//.*", "", text))
+    for signature in signatures:
         values = set(_OPERAND.findall(signature))
         operands |= values
         attributes |= set(_PARAMETER.findall(signature)) - values
-    marks = ("SideEffectTrait" in text, "InferSymbolicShapeInterface" in text)
-    return Definition(frozenset(operands), frozenset(attributes), *marks)
+    first = next(iter(signatures), "")
+    return Definition(
+        *(frozenset(operands), frozenset(attributes), "SideEffectTrait" in text),
+        tuple(_PARAMETER.findall(re.sub(r"\{.*?\}", "", first))[2:]),
+        frozenset(_LIST.findall(first)),
+    )
 
 
 class Signature(NamedTuple):

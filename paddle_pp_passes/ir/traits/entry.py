@@ -53,9 +53,9 @@ class InPlace(NamedTuple):
 
 
 Count = Callable[[Call], float]
-Size = int | tuple[Value, int]
+Extent = int | tuple[Value, int]
 """A number, or an axis of a value."""
-ShapeRule = Callable[[Operation], Mapping[int, Value | Sequence[Size]]]
+ShapeRule = Callable[[Operation], Mapping[int, Value | Sequence[Extent]]]
 """By result: a value that has its shape, or its sizes."""
 
 
@@ -116,9 +116,7 @@ class OpTraits:
     allocated: Callable[[Call, Value], TensorType | None] | None = None
     """For a result whose declared type is not what the kernel allocates."""
     result_shapes: ShapeRule | None = None
-    """Where Paddle has no symbolic shape rule."""
-    computes_sizes: bool = False
-    """Shapes are computed with it in floats."""
+    """For an op that `ir/sizes` cannot have Paddle build, as on a CPU that lacks its kernel."""
 
     # Mixed precision.
     precision: Precision = Precision.WIDE

@@ -75,7 +75,6 @@ def _for_grad_op(forward: OpTraits) -> OpTraits:
         in_place=forward.grad_in_place,
         scratch=forward.grad_scratch,
         allocated=None,
-        computes_sizes=False,
         result_shapes=None,
     )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from paddle_pp_passes.ir import ops
@@ -15,15 +14,12 @@ from paddle_pp_passes.ir.values import (
     FREE,
     ITEM_BYTES,
     Operation,
-    Program,
     Value,
-    ValueId,
     dtype_name,
     is_tensor,
-    value_id,
 )
 
-_NOMINAL_SIZE = 32
+NOMINAL_SIZE = 32
 
 
 class Work(NamedTuple):
@@ -35,43 +31,7 @@ class Work(NamedTuple):
 
 def nominal_shape(value: Value) -> list[int]:
     """Stands in for real sizes where only ratios matter, as in balancing stages."""
-    return [_NOMINAL_SIZE if size == FREE else size for size in value.shape]
-
-
-class NominalShapes:
-    """`nominal_shape`, but an axis that a reshape made of several free ones has their product."""
-
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._free_sizes: dict[ValueId, list[int]] | None = None
-
-    def __call__(self, value: Value) -> Sequence[int]:
-        shape = value.shape
-        if FREE not in shape:
-            return shape
-        if self._free_sizes is None:
-            self._free_sizes = {}
-            for op in ops.ops_of(self._program):
-                for result in filter(_has_free_axis, op.results()):
-                    self._free_sizes[value_id(result)] = self._follow(op, result)
-        sizes = iter(self._free_sizes.get(value_id(value), ()))
-        return [next(sizes, _NOMINAL_SIZE) if size == FREE else size for size in shape]
-
-    def _follow(self, op: Operation, result: Value) -> list[int]:
-        operands, axes = list(filter(_has_free_axis, tensor_inputs(op))), result.shape.count(FREE)
-        if operands and traits_of(op).family is Family.RESHAPE and not traits_of(op).is_grad:
-            others = [_NOMINAL_SIZE] * (axes - 1)
-            known = math.prod([*others, *(size for size in result.shape if size != FREE)])
-            return [max(1, math.prod(self(operands[0])) // max(1, known)), *others]
-        alike = [value for value in operands if value.shape.count(FREE) == axes]
-        if not alike:
-            return []
-        model = next((value for value in alike if value.shape == result.shape), alike[0])
-        return [n for n, size in zip(self(model), model.shape, strict=True) if size == FREE]
-
-
-def _has_free_axis(value: Value) -> bool:
-    return is_tensor(value) and FREE in value.shape
+    return [NOMINAL_SIZE if size == FREE else size for size in value.shape]
 
 
 def size_in_bytes(value: Value, shape_of: ShapeOf = nominal_shape) -> int:

@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 import paddle
 
 from paddle_pp_passes.analysis.cost.timing import CostModel
+from paddle_pp_passes.analysis.plan_sizes import PlanSizes
 from paddle_pp_passes.ir import builder, labels, views
 from paddle_pp_passes.ir.distributed.collectives import all_gather
 from paddle_pp_passes.ir.distributed.sharding import FlatBucket, Read, flats_needed
@@ -46,7 +47,7 @@ class GatherWeights(Pass):
 
     def run(self, unit: Unit) -> None:
         unit.put(self.report, {})
-        model = CostModel(unit)
+        model = CostModel(unit, PlanSizes(unit))
         for rank, plan in unit.plans.items():
             programs = {
                 name: self._rewrite(unit, model, name, p) for name, p in plan.programs.items()

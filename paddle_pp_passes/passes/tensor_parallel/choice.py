@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir import labels
 from paddle_pp_passes.ir.distributed.placement import Split
+from paddle_pp_passes.ir.sizes import fixed
 from paddle_pp_passes.ir.traits.axes import axes_of
 from paddle_pp_passes.options import TensorStyle
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
@@ -72,7 +73,7 @@ class Choice:
         )
 
     def _vocabulary_tables(self, lookups: list[Node]) -> list[Node]:
-        rows = [self._graph.sizes(node.operands[1])[0].nominal for node in lookups]
+        rows = [self._graph.nominal_shape(node.operands[1])[0] for node in lookups]
         return [node for node, n in zip(lookups, rows, strict=True) if n > _SMALL_TABLE * max(rows)]
 
     def _heads(self, products: list[Node]) -> list[Node]:
@@ -120,7 +121,7 @@ class Choice:
             return None
         # Of a column's axes, the last in the result is the width; a row's first sums whole heads.
         axis = fitting[0] if style == "row" else max(fitting, key=lambda at: result.index(own[at]))
-        size = graph.sizes(node.operands[slot])[axis].fixed
+        size = fixed(graph.sizes(node.operands[slot])[axis])
         if size is None or size < graph.degree or (size % graph.degree and not may_pad):
             self._note(node, [indivisible(graph, node, size)])
             return None

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.distributed.topology import MeshAxis
+from paddle_pp_passes.ir.sizes import SHAPE_OPS, Sizes
 from paddle_pp_passes.ir.split import tensor_inputs
 from paddle_pp_passes.ir.traits import Family, axes, traits_of
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import Operation, Value, ValueId, is_tensor, value_id
-from paddle_pp_passes.passes.tensor_parallel.sizes import SHAPE_OPS, Sizes
+
+_NOMINAL_LENGTH = 512
 
 
 class Node:
@@ -54,7 +56,9 @@ class Graph:
     def __init__(self, unit: Unit, axis: MeshAxis) -> None:
         all_ops = ops.ops_of(unit.program)
         self.mesh_axis, self.degree = axis, axis.size
-        self.sizes = Sizes(all_ops)
+        self.sizes = Sizes(all_ops, trusting=True)
+        self.nominal_shape = self.sizes.given({}, _NOMINAL_LENGTH)
+        """Good enough to compare costs."""
         self.nodes: list[Node] = []
         self.feeds = {name: op.result(0) for op in all_ops if (name := ops.feed_name(op))}
         self._producers: dict[ValueId, Port] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 
@@ -10,7 +11,6 @@ from paddle_pp_passes.ir.values import Value, ValueId, is_float, value_id
 from paddle_pp_passes.options import TensorStyle
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
 from paddle_pp_passes.passes.tensor_parallel.layouts import TAKE_PIECES, Layout, Obstacle, follow
-from paddle_pp_passes.passes.tensor_parallel.sizes import product
 
 Veto = Callable[[Node, Layout], str | None]
 """Why an op may not have a layout."""
@@ -98,7 +98,7 @@ class Group:
         return weights / max(1, sum(exchanged.values()))
 
     def _elements(self, value: Value) -> int:
-        return product(self.graph.sizes(value)).nominal
+        return math.prod(self.graph.nominal_shape(value))
 
     def _exchanged(self) -> Iterator[Value]:
         graph = self.graph

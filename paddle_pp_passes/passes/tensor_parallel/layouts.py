@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.distributed.placement import Split
+from paddle_pp_passes.ir.sizes import Size, fixed, quotient
 from paddle_pp_passes.ir.traits.axes import Axes, Labels, axes_of, named_axes
 from paddle_pp_passes.ir.values import Value, is_tensor
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
-from paddle_pp_passes.passes.tensor_parallel.sizes import ONE, Size, product
 
 LOOKUP, LOSS = "embedding", "cross_entropy_with_softmax"
 RESHAPES = frozenset({"reshape", "flatten"})
@@ -82,13 +83,13 @@ def _is_over_classes(graph: Graph, port: Port, split: Split) -> bool:
     node, attributes, rank = port.node, port.node.op.attrs(), len(port.value.shape)
     is_last = port.slot == 0 and split == Split(rank - 1) and attributes["axis"] % rank == rank - 1
     is_plain = attributes["use_softmax"] and not attributes["soft_label"]
-    is_fixed = is_last and graph.sizes(port.value)[-1].fixed is not None
+    is_fixed = is_last and isinstance(graph.sizes(port.value)[-1], int)
     return bool(is_fixed and is_plain and not graph.readers(node.results[0]))
 
 
 def _check(graph: Graph, port: Port, layout: Layout) -> None:
     node = port.node
-    size = graph.sizes(port.value)[_split_at(layout, port).axis].fixed
+    size = fixed(graph.sizes(port.value)[_split_at(layout, port).axis])
     is_padded = size is not None and size % graph.degree
     divides_by_whole = node.stem == "divide" and layout.operands[1] is None
     if is_padded and (layout.is_partial or not (node.stem in _CARRY_PADDING or divides_by_whole)):
@@ -129,14 +130,14 @@ def _by_label(graph: Graph, port: Port, split: Split, labelled: Axes, label: Has
         own = graph.sizes(value)[axis]
         if own == size:
             return Split(axis, split.segments)
-        if own == ONE and labelled.broadcasts and not is_result:
+        if own == 1 and labelled.broadcasts and not is_result:
             return None
-        if own.fixed is None or size.fixed is None or not labelled.groups:
+        if not (isinstance(own, int) and isinstance(size, int) and labelled.groups):
             raise Obstacle(node, "aligns sizes that may differ")
-        segments = [each * own.factor / size.factor for each in split.all_segments(size.factor)]
+        segments = [each * own / size for each in split.all_segments(size)]
         if any(each % graph.degree for each in segments):
-            raise indivisible(graph, node, own.factor)
-        return Split.of(axis, list(map(int, segments)), own.factor)
+            raise indivisible(graph, node, own)
+        return Split.of(axis, list(map(int, segments)), own)
 
     def splits(values: list[Value], every: Sequence[Labels], *, is_result: bool) -> _Splits:
         padded = [*every, *[()] * len(values)]
@@ -158,17 +159,17 @@ def _through_reshape(graph: Graph, port: Port, split: Split) -> Layout:
     node = port.node
     own = graph.sizes(port.value)
     other = graph.sizes(node.operands[0] if port.is_result else node.results[0])
-    inner = product(own[split.axis + 1 :])
-    segments = [Size(each) for each in split.segments] or [own[split.axis]]
+    inner = math.prod(own[split.axis + 1 :])
+    segments: Sequence[Size] = split.segments or [own[split.axis]]
     problem = Obstacle(node, "mixes the split axis with others, or has sizes that are not known")
     for axis in reversed(range(len(other))):
-        rows = [(each * inner).over(product(other[axis + 1 :])) for each in segments]
+        rows = [quotient(each * inner, math.prod(other[axis + 1 :])) for each in segments]
         if rows == [other[axis]] and other[axis] in (own[split.axis], *_free(other[axis])):
             return _reshape_layout(graph, port, split, Split(axis))
-        counts = [each.factor for each in rows if each and not each.symbols]
-        if len(counts) == len(rows) and other[axis].over(Size(sum(counts))):
+        counts = [each for each in rows if isinstance(each, int)]
+        if len(counts) == len(rows) and quotient(other[axis], sum(counts)) is not None:
             if not any(count % graph.degree for count in counts):
-                found = Split.of(axis, counts, other[axis].fixed)
+                found = Split.of(axis, counts, fixed(other[axis]))
                 return _reshape_layout(graph, port, split, found)
             if not problem.is_size:
                 problem = indivisible(graph, node, next(n for n in counts if n % graph.degree))
@@ -176,7 +177,7 @@ def _through_reshape(graph: Graph, port: Port, split: Split) -> Layout:
 
 
 def _free(size: Size) -> list[Size]:
-    return [size] if size.symbols and size.factor == 1 else []
+    return [size] if not isinstance(size, int) and size.factor == 1 else []
 
 
 def _reshape_layout(graph: Graph, port: Port, given: Split, found: Split) -> Layout:
@@ -185,7 +186,7 @@ def _reshape_layout(graph: Graph, port: Port, given: Split, found: Split) -> Lay
     if node.stem == "reshape" and before.axis != after.axis:
         target = graph.sizes.contents(node.op.operand_source(1)) or []
         shape = graph.sizes(node.results[0])
-        copied = [at for at, size in enumerate(target) if size == Size(0) and shape[at].symbols]
+        copied = [at for at, size in enumerate(target) if size == 0 and fixed(shape[at]) is None]
         if {before.axis, after.axis} & set(copied):
             raise Obstacle(node, "copies a free size from the split axis")
     return Layout((before, *[None] * (len(node.operands) - 1)), (after,))
@@ -198,7 +199,7 @@ def _along_axis(graph: Graph, port: Port, split: Split, known: Known) -> Layout:
     values = [value for value in (*data, node.results[0]) if is_tensor(value)]
     is_aligned = {len(value.shape) for value in (*values, port.value)} == {len(port.value.shape)}
     is_data = port.is_result or port.slot == 0 or node.stem == "concat"
-    if is_aligned and is_data and all(graph.sizes(v)[axis].fixed for v in values):
+    if is_aligned and is_data and all(fixed(graph.sizes(v)[axis]) for v in values):
         if node.stem in ("tile", "swiglu"):
             return _through_repeats(graph, port, split)
         if node.stem == "concat":
@@ -212,7 +213,7 @@ def _along_axis(graph: Graph, port: Port, split: Split, known: Known) -> Layout:
 
 
 def _length(graph: Graph, value: Value, axis: int) -> int:
-    return graph.sizes(value)[axis].factor
+    return graph.sizes.declared(value)[axis]
 
 
 def _through_repeats(graph: Graph, port: Port, split: Split) -> Layout:
@@ -248,7 +249,7 @@ def piece_ranges(graph: Graph, node: Node, axis: int) -> list[tuple[int, int]]:
         return [bounds] if bounds and bounds[0] < bounds[1] else []
     if axes_of(node.op) is None or named_axes(node.op, node.op.num_operands() - 1, rank) != [axis]:
         return []
-    sizes = [graph.sizes(value)[axis].fixed or 0 for value in node.results]
+    sizes = [fixed(graph.sizes(value)[axis]) or 0 for value in node.results]
     return list(pairwise(accumulate(sizes, initial=0))) if all(sizes) else []
 
 

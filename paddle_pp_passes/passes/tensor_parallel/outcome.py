@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir.distributed.topology import MeshAxis
 from paddle_pp_passes.ir.facts import Result
-from paddle_pp_passes.passes.tensor_parallel.sizes import Symbol
+from paddle_pp_passes.ir.sizes import FeedAxis
 
 NO_SEQUENCE = "sequence_parallel has no effect, since no row's result has a sequence axis"
 
@@ -26,8 +26,8 @@ class TensorParallelism:
     """The ops that cannot work on a part, so that their operand is gathered for them."""
     sequence_rows: int | None
     """How many sums are split along the sequence; None without sequence parallelism."""
-    free_lengths: frozenset[Symbol]
-    """The feeds' axes that are split as the sequence."""
+    free_lengths: frozenset[tuple[FeedAxis, int]]
+    """The feeds' axes that are split as the sequence, each with what is added to its length."""
 
     def shortfall(self) -> str | None:
         """What a user who asked for this degree would not expect, in one message."""
@@ -41,8 +41,8 @@ class TensorParallelism:
 
     def check_lengths(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse a micro-batch, given its feeds' shapes, whose sequence cannot be split."""
-        for symbol in self.free_lengths:
-            length = shapes[symbol.feed][symbol.axis] + symbol.offset
+        for (feed, axis), added in self.free_lengths:
+            length = shapes[feed][axis] + added
             if length % self.axis.size:
                 raise ConfigError(
                     f"sequence_parallel: {self.axis} does not divide this batch's "

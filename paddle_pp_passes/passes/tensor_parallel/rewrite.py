@@ -9,6 +9,7 @@ import paddle
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.distributed.placement import Split
 from paddle_pp_passes.ir.labels import Label, Mark
+from paddle_pp_passes.ir.sizes import SHAPE_OPS, Size
 from paddle_pp_passes.ir.traits import Precision, traits_of
 from paddle_pp_passes.ir.traits.axes import axes_of, named_axes
 from paddle_pp_passes.ir.values import FREE, Operation, Value, ValueId, is_float, value_id
@@ -22,7 +23,6 @@ from paddle_pp_passes.passes.tensor_parallel.layouts import (
     piece_ranges,
 )
 from paddle_pp_passes.passes.tensor_parallel.ranks import Ranks
-from paddle_pp_passes.passes.tensor_parallel.sizes import REST, SHAPE_OPS, Size
 
 
 class Rewriter:
@@ -81,12 +81,12 @@ class Rewriter:
         labelled = axes_of(op) if layout.is_partial else None
         with builder.inserting(Label.of(op), before=op):
             if node.stem == LOSS and layout.results[1] is None:
-                size, ignored = sizes(node.operands[0])[-1].factor, op.attrs()["ignore_index"]
+                size, ignored = sizes.declared(node.operands[0])[-1], op.attrs()["ignore_index"]
                 losses = vocabulary.cross_entropy(ranks, operands[0], operands[1], size, ignored)
                 self._stand_in(node.results[1], losses, None)
                 return
             if node.stem == LOOKUP and layout.is_partial:
-                size, padding = sizes(node.operands[1])[0].factor, op.attrs()["padding_idx"]
+                size, padding = sizes.declared(node.operands[1])[0], op.attrs()["padding_idx"]
                 term = vocabulary.lookup(ranks, operands[0], operands[1], size, padding)
                 self._sum(node, term)
                 return
@@ -151,12 +151,12 @@ class Rewriter:
         known = sizes.contents(given) or [None] * len(shape)
         target: list[int | Value] = []
         for axis, (size, entry) in enumerate(zip(shape, known, strict=True)):
-            if size != FREE or entry in (REST, Size(0)):
-                target.append(entry.factor if entry and size == FREE else size)
+            if size != FREE or entry in (-1, 0):
+                target.append(entry if isinstance(entry, int) and size == FREE else size)
             elif axis != split.axis:
                 target.append(self._entry(given, axis))
             elif node.stem == "reshape" and all(
-                own != FREE or other != REST for own, other in zip(shape, known, strict=True)
+                own != FREE or other != -1 for own, other in zip(shape, known, strict=True)
             ):
                 target.append(-1)
             else:
@@ -199,10 +199,10 @@ class Rewriter:
 
     def _length(self, own_shape: Value, axis: int, size: Size, *, is_split: bool) -> Value:
         """Without arithmetic where possible, which a GPU would do and the host then wait for."""
-        if size.fixed is not None:
-            return paddle.full([], size.fixed, "int64")
-        if (symbol := size.symbol) and symbol.feed and not symbol.offset:
-            return paddle.shape(self._graph.feeds[symbol.feed])[symbol.axis]
+        if isinstance(size, int):
+            return paddle.full([], size, "int64")
+        if found := self._graph.sizes.feed_axis(size):
+            return paddle.shape(found[0])[found[1]]
         return own_shape[axis] * self._ranks.degree if is_split else own_shape[axis]
 
     def _read(self, node: Node, original: Value, wanted: Split | None, *, by_part: bool) -> Value:

@@ -8,11 +8,11 @@ from contextlib import suppress
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir import labels
 from paddle_pp_passes.ir.distributed.placement import Split
+from paddle_pp_passes.ir.sizes import FeedAxis, shifted_axis
 from paddle_pp_passes.ir.traits import Family
 from paddle_pp_passes.ir.values import Value, ValueId, value_id
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
 from paddle_pp_passes.passes.tensor_parallel.layouts import Layout, Obstacle, follow
-from paddle_pp_passes.passes.tensor_parallel.sizes import ONE, Symbol
 
 
 class SequenceSplit:
@@ -22,7 +22,7 @@ class SequenceSplit:
         self.layouts: dict[Node, Layout] = {}
         self.scattered: dict[Node, Split] = {}
         """For the rows: how the sum of their terms is split."""
-        self.free_lengths: set[Symbol] = set()
+        self.free_lengths: set[tuple[FeedAxis, int]] = set()
         """The feeds' axes that the degree must divide."""
         self._graph = graph
         feeds = [value for value in graph.feeds.values() if value.shape]
@@ -39,23 +39,23 @@ class SequenceSplit:
         if axis is None:
             return
         length, degree = self._graph.sizes(row.results[0])[axis], self._graph.degree
-        if length.fixed is not None and length.fixed % degree:
+        if isinstance(length, int) and length % degree:
             raise ConfigError(
                 f"sequence_parallel: {self._graph.mesh_axis} does not divide the sequence length "
-                f"{length.fixed} of {labels.layer(row.op) or row}"
+                f"{length} of {labels.layer(row.op) or row}"
             )
         self.scattered[row] = self._splits[value_id(row.results[0])] = Split(axis)
-        if length.symbol and length.symbol.feed:
-            self.free_lengths.add(length.symbol)
+        if free := shifted_axis(length):
+            self.free_lengths.add(free)
 
     def _sequence_axis(self, value: Value) -> int | None:
         """The last of the leading axes, unless that one is the batch."""
         leading = self._graph.sizes(value)[:-1]
-        axes = [axis for axis, size in enumerate(leading) if size != ONE]
+        axes = [axis for axis, size in enumerate(leading) if size != 1]
         others = [axis for axis in axes if leading[axis] not in self._batch_sizes]
         if len(axes) > 1 and not others:  # The sequence is as long as the batch is large.
             return axes[-1]
-        if len(leading) == 1 and leading[0].symbols:  # Rows that no check could count.
+        if len(leading) == 1 and not isinstance(leading[0], int):  # Rows that no check could count.
             return None
         return others[-1] if others else None
 

@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 from paddle_pp_passes.analysis.memory.buffers import RankBuffers
-from paddle_pp_passes.analysis.memory.shapes import Shapes
+from paddle_pp_passes.analysis.plan_sizes import PlanSizes
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.runtime.device import device_for
@@ -52,7 +52,7 @@ class _Readings(list):
 def misses_by_op(unit, x):
     """Run a one-rank, one-micro-batch unit on `x`; return the ops whose peak was mispredicted."""
     (plan,) = unit.plans.values()
-    shapes = Shapes([plan], {"@input0": x.shape})
+    shapes = PlanSizes(unit).given({"@input0": x.shape})
     readings = iter(_run_with_probes(unit, plan, x))
     misses = []
     buffers = RankBuffers(unit, 0)

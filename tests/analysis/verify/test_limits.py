@@ -8,14 +8,12 @@ from paddle import _C_ops, nn
 from paddle.static import InputSpec
 
 import paddle_pp_passes as pp
-from paddle_pp_passes.analysis.formulas import evaluate
 from paddle_pp_passes.analysis.verify.limits import OPEN_LIMITS
 from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.errors import DataError, VerificationError
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.step.state import input_name
 from paddle_pp_passes.ir.traits import gpu_limits
-from paddle_pp_passes.ir.values import FREE
 from paddle_pp_passes.models.llama import Llama, LlamaConfig
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.report.fusions import fusion_lines
@@ -122,14 +120,6 @@ def test_a_fusion_gives_way_where_its_kernel_would_overflow():
         "queries of bfloat16[4096, 128, 33, 256] and keys of bfloat16[4096, 128, 33, 256] overflow "
         "the kernel's 32-bit offsets",
     ]
-
-
-@pytest.mark.parametrize(
-    ("formula", "size"),
-    [("Add(S0, -1)", 5), ("Div(Mul(S0, S1, 2), 4)", 9), ("Max(-S0, 2)", 2), ("Mul(S0, S9)", FREE)],
-)
-def test_formulas(formula, size):
-    assert evaluate(formula, {"S0": 6, "S1": 3}) == size
 
 
 def test_the_verifier_does_not_take_a_fusions_word(monkeypatch):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from paddle_pp_passes.ir.traits.call import Call, operand
-from paddle_pp_passes.ir.traits.entry import Entries, Family, OpTraits, Precision, Size
+from paddle_pp_passes.ir.traits.entry import Entries, Extent, Family, OpTraits, Precision
 from paddle_pp_passes.ir.values import Operation, TensorType, Value, dtype_name
 
 
@@ -40,7 +40,7 @@ def _allocated(call: Call, result: Value) -> TensorType | None:
     return TensorType((0,), dtype_name(result.dtype)) if is_unmade else None
 
 
-def _result_shapes(op: Operation) -> dict[int, Value | list[Size]]:
+def _result_shapes(op: Operation) -> dict[int, Value | list[Extent]]:
     query = op.operand_source(0)
     return {0: query, 2: [(query, 0), (query, 2), (query, 1)], 3: [2]}
 

@@ -6,18 +6,18 @@ from dataclasses import replace
 
 from paddle_pp_passes.ir.traits.entry import (
     Entries,
+    Extent,
     Family,
     InPlace,
     OpTraits,
     Precision,
-    Size,
     each,
     like_first_operand,
 )
 from paddle_pp_passes.ir.values import Operation
 
 
-def _other_number_of_rows(op: Operation) -> dict[int, list[Size]]:
+def _other_number_of_rows(op: Operation) -> dict[int, list[Extent]]:
     value = op.operand_source(0)
     return {0: [*op.result(0).shape[:1], *((value, axis) for axis in range(1, value.ndim))]}
 

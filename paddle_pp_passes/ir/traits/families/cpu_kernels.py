@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from paddle_pp_passes.ir.traits.call import Call
-from paddle_pp_passes.ir.traits.entry import Entries, Family, OpTraits, Size
+from paddle_pp_passes.ir.traits.entry import Entries, Extent, Family, OpTraits
 from paddle_pp_passes.ir.traits.families.attention import attention_flops
 from paddle_pp_passes.ir.values import Operation, Value
 
@@ -24,7 +24,7 @@ def _added_product_flops(call: Call) -> float:
     return 2.0 * call.size(1) * call.shape(2)[-1]
 
 
-def _attention_shape(op: Operation) -> dict[int, list[Size]]:
+def _attention_shape(op: Operation) -> dict[int, list[Extent]]:
     query = op.operand_source(0)
     return {0: [(query, 0), (query, 1), op.result(0).shape[2]]}
 

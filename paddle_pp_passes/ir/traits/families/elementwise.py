@@ -74,16 +74,14 @@ ENTRIES: Entries = [
     ("subtract", replace(_ARITHMETIC, grad_in_place=InPlace("out_grad"), precision=_FOLLOWS)),
     (
         "multiply",
-        replace(
-            _ARITHMETIC, precision=_FOLLOWS, computes_sizes=True, legacy_names=("elementwise_mul",)
-        ),
+        replace(_ARITHMETIC, precision=_FOLLOWS, legacy_names=("elementwise_mul",)),
     ),
-    ("divide", replace(_ARITHMETIC, computes_sizes=True, legacy_names=("elementwise_div",))),
+    ("divide", replace(_ARITHMETIC, legacy_names=("elementwise_div",))),
     *each("maximum minimum", replace(_BINARY, precision=_FOLLOWS)),
     *each("elementwise_pow fmax fmin", _BINARY),
     ("remainder", replace(_BINARY, in_place=InPlace())),
-    ("scale", replace(_FORWARD, precision=_FOLLOWS, computes_sizes=True)),
-    ("cast", replace(_FORWARD, precision=Precision.ANY, computes_sizes=True)),
+    ("scale", replace(_FORWARD, precision=_FOLLOWS)),
+    ("cast", replace(_FORWARD, precision=Precision.ANY)),
     ("where", replace(_PLAIN, in_place=InPlace("x"), precision=_FOLLOWS)),
     (
         "masked_fill",
@@ -92,10 +90,9 @@ ENTRIES: Entries = [
     ("gelu", replace(_PLAIN, precision=_FOLLOWS, variant=_gelu_variant)),
     *each("relu leaky_relu silu sigmoid tanh", replace(_BOTH, precision=_FOLLOWS)),
     *each("relu6 swish", replace(_BACKWARD, precision=_FOLLOWS)),
-    *each("floor ceil", replace(_BOTH, computes_sizes=True)),
     *each(
-        """acos acosh asin asinh atan atanh bce_loss clip copysign cos cosh elu exp expm1 hardtanh
-        log log10 log1p log2 pow reciprocal rint round rsqrt sin sinh sqrt square tan
+        """acos acosh asin asinh atan atanh bce_loss ceil clip copysign cos cosh elu exp expm1
+        floor hardtanh log log10 log1p log2 pow reciprocal rint round rsqrt sin sinh sqrt square tan
         thresholded_relu""",
         _BOTH,
     ),

@@ -7,11 +7,11 @@ import math
 from paddle_pp_passes.ir.traits.call import Call, operand
 from paddle_pp_passes.ir.traits.entry import (
     Entries,
+    Extent,
     Family,
     InPlace,
     OpTraits,
     Precision,
-    Size,
     each,
 )
 from paddle_pp_passes.ir.values import Operation, TensorType, Value, dtype_name
@@ -30,15 +30,9 @@ def _batch_norm_grad_scratch(call: Call) -> int:
     return call.size("saved_mean") * (3 if uses_running else 2)
 
 
-def _batch_norm_shapes(op: Operation) -> dict[int, Value | list[Size]]:
+def _batch_norm_shapes(op: Operation) -> dict[int, Value | list[Extent]]:
     # Only cuDNN fills the last result, with a size of its own choosing.
     return {0: op.operand_source(0), op.num_results() - 1: [0]}
-
-
-def _rms_norm_shapes(op: Operation) -> dict[int, Value | list[Size]]:
-    x = op.operand_source(0)
-    rows = x.ndim - len(op.attrs().get("normalized_shape", [0]))
-    return {0: x, 1: [(x, axis) for axis in range(rows)]}
 
 
 def _rnn_allocated(call: Call, result: Value) -> TensorType | None:
@@ -98,10 +92,9 @@ ENTRIES: Entries = [
             is_gpu_only=True,
             precision=Precision.FOLLOWS,
             float32_in_half=frozenset({"invvar"}),
-            result_shapes=_rms_norm_shapes,
         ),
     ),
-    ("fused_rms_norm_ext", OpTraits(is_gpu_only=True, result_shapes=_rms_norm_shapes)),
+    ("fused_rms_norm_ext", OpTraits(is_gpu_only=True)),
     (
         "fused_rotary_position_embedding",
         OpTraits(

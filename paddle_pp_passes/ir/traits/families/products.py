@@ -14,10 +14,8 @@ from paddle_pp_passes.ir.traits.entry import (
     InPlace,
     OpTraits,
     Precision,
-    Size,
     each,
 )
-from paddle_pp_passes.ir.values import Operation, Value
 
 
 def _passes(call: Call, first: int = 0) -> int:
@@ -45,11 +43,6 @@ def _matmul_grad_scratch(call: Call) -> int:
     if len(y) <= 2 < len(x) and call.wants(1) and call.attribute("transpose_x"):
         return math.prod(x)
     return 0
-
-
-def _linear_shapes(op: Operation) -> dict[int, list[Size]]:
-    x, weight = op.operands_source()[:2]
-    return {0: [*((x, axis) for axis in range(x.ndim - 1)), weight.shape[-1]]}
 
 
 def _weight_gradient_flops(call: Call) -> float:
@@ -120,23 +113,13 @@ def _einsum_grad_scratch(call: Call) -> int:
     return call.size("out_grad") * first.operands[1] + sizes[0] + largest
 
 
-def _einsum_shapes(op: Operation) -> dict[int, Value | list[Size]]:
-    all_labels, result = einsum.equation_of(op)
-    sizes: dict[str, Size] = {}
-    for labels, value in zip(all_labels, packed(op, 0), strict=True):
-        for axis, label in enumerate(labels):
-            if label not in sizes or value.shape[axis] != 1:
-                sizes[label] = value, axis
-    return {0: [sizes[label] for label in result], 2: op.operand_source(0)}
-
-
 _PRODUCT = OpTraits(precision=Precision.NARROW, separates_gradients=True)
 _MATMUL = replace(_PRODUCT, family=Family.MATMUL, flops=_matmul_flops)
 _CONVOLUTION = replace(_PRODUCT, family=Family.CONVOLUTION)
 
 ENTRIES: Entries = [
     ("matmul", replace(_MATMUL, grad_scratch=_matmul_grad_scratch, legacy_names=("matmul_v2",))),
-    *each("bmm mv linear_v2 fused_gemm_epilogue", _MATMUL),
+    *each("bmm mv fc linear_v2 fused_gemm_epilogue", _MATMUL),
     (
         "fused_linear_param_grad_add",
         OpTraits(
@@ -147,7 +130,6 @@ ENTRIES: Entries = [
             accumulates_into=2,
         ),
     ),
-    ("fc", replace(_MATMUL, result_shapes=_linear_shapes)),
     ("addmm", replace(_MATMUL, flops=lambda call: _matmul_flops(call, 1), in_place=InPlace())),
     ("baddbmm", OpTraits(flops=lambda call: _matmul_flops(call, 1), in_place=InPlace())),
     ("bilinear", OpTraits()),
@@ -157,7 +139,7 @@ ENTRIES: Entries = [
             flops=_einsum_flops,
             scratch=_einsum_scratch,
             grad_scratch=_einsum_grad_scratch,
-            result_shapes=_einsum_shapes,
+            result_shapes=lambda op: {2: op.operand_source(0)},
         ),
     ),
     *each(

@@ -30,7 +30,7 @@ ENTRIES: Entries = [
     ("array_length", OpTraits(is_repeatable=False, host_results=_MEASURES)),
     *each("shape shape64", OpTraits(host_results=_MEASURES, precision=Precision.ANY)),
     *each("numel is_empty", OpTraits(host_results=_MEASURES)),
-    ("full", OpTraits(family=Family.CONSTANT, computes_sizes=True)),
+    ("full", OpTraits(family=Family.CONSTANT)),
     ("full_int_array", OpTraits(family=Family.CONSTANT, host_results=_MEASURES)),
     *each("full_like full_batch_size_like", OpTraits(family=Family.CONSTANT)),
     ("full_with_tensor", OpTraits(family=Family.CONSTANT, host_operands=frozenset({"value"}))),

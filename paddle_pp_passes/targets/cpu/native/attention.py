@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from paddle_pp_passes.analysis.patterns.attention import Attention, Heads, head_count
 from paddle_pp_passes.analysis.patterns.matching import made_by, only_reader
-from paddle_pp_passes.analysis.patterns.sizes import Sizes
+from paddle_pp_passes.ir.sizes import Sizes
 from paddle_pp_passes.ir.values import Value
 from paddle_pp_passes.passes.graph import rewriting
 from paddle_pp_passes.passes.graph.key_ends import KeyEnds

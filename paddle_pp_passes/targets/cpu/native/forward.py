@@ -9,8 +9,8 @@ from typing import ClassVar
 from paddle_pp_passes.analysis.patterns import attention, layers
 from paddle_pp_passes.analysis.patterns.constants import Constants
 from paddle_pp_passes.analysis.patterns.outcomes import Outcome, Outcomes
-from paddle_pp_passes.analysis.patterns.sizes import Sizes
 from paddle_pp_passes.ir import ops
+from paddle_pp_passes.ir.sizes import Sizes
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, Program, Value
 from paddle_pp_passes.options import Fusions
@@ -51,7 +51,7 @@ class _Finder:
 
     def __init__(self, program: Program, options: FuseCPUForward) -> None:
         self.fuser = rewriting.Fuser()
-        self._constants, self._sizes = Constants(), Sizes(program)
+        self._constants, self._sizes = Constants(), Sizes(ops.ops_of(program))
         self._ends, fusions = KeyEnds(), options.fusions
         choices: list[tuple[bool, Callable[[Operation], None], tuple[str, ...]]] = [
             (True, self._layer_norm, ("layer_norm",)),

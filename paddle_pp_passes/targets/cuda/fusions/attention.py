@@ -19,8 +19,8 @@ from paddle_pp_passes.analysis.patterns.attention import (
     head_count,
 )
 from paddle_pp_passes.analysis.patterns.constants import Constants
-from paddle_pp_passes.analysis.patterns.sizes import Sizes
 from paddle_pp_passes.ir import kernel_ops
+from paddle_pp_passes.ir.sizes import Sizes
 from paddle_pp_passes.ir.traits import gpu_limits
 from paddle_pp_passes.ir.traits.call import operand
 from paddle_pp_passes.ir.traits.gpu_limits import Launch

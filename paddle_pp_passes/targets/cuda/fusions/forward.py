@@ -10,9 +10,9 @@ from paddle_pp_passes.analysis.patterns import attention as attention_patterns
 from paddle_pp_passes.analysis.patterns import layers as layer_patterns
 from paddle_pp_passes.analysis.patterns.constants import Constants
 from paddle_pp_passes.analysis.patterns.matching import only_reader
-from paddle_pp_passes.analysis.patterns.sizes import Sizes
 from paddle_pp_passes.analysis.verify.limits import capability_of
 from paddle_pp_passes.ir import labels, ops
+from paddle_pp_passes.ir.sizes import Sizes
 from paddle_pp_passes.ir.traits.table import current_name
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, Program, Value, dtype_name
@@ -57,7 +57,7 @@ class _Finder:
         wide = set(map(current_name, precision.custom_black_list if precision else ()))
         is_narrowed = wide.isdisjoint({"matmul", "flash_attn", "flashmask_attention"})
         self._product_dtype = precision.dtype if precision and is_narrowed else None
-        self._constants, self._sizes = Constants(), Sizes(program)
+        self._constants, self._sizes = Constants(), Sizes(ops.ops_of(program))
         self._flash = attention.Flash(self._constants, self._sizes, capability)
         self._rotary = layers.Rotary()
         self._visitors: dict[str, Callable[[Operation], None]] = {

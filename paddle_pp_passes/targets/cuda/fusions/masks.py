@@ -12,7 +12,7 @@ import paddle
 from paddle_pp_passes.analysis.patterns.attention import HIDING, Attention, Mask
 from paddle_pp_passes.analysis.patterns.constants import Constants
 from paddle_pp_passes.analysis.patterns.gaps import gap_among, least_gap
-from paddle_pp_passes.analysis.patterns.sizes import Size, Sizes
+from paddle_pp_passes.ir.sizes import Size, Sizes
 from paddle_pp_passes.ir.values import Value
 from paddle_pp_passes.passes.graph.key_ends import BEYOND_ALL_QUERIES, size_of
 from paddle_pp_passes.passes.graph.rewriting import in_dtype_of
@@ -40,7 +40,7 @@ class MaskShape:
     def of(cls, attention: Attention, sizes: Sizes, constants: Constants) -> MaskShape:
         masks, rank = attention.scores.masks, len(attention.sizes)
         full = _with_heads(attention.sizes)
-        own = [_with_heads([1] * (rank - m.value.ndim) + sizes(m.value)) for m in masks]
+        own = [_with_heads([1] * (rank - m.value.ndim) + list(sizes(m.value))) for m in masks]
         along = [set(each) for each in zip(*own, strict=True)]
         if all(mask.hides_where is not None for mask in masks):
             gap = gap_among([0, *(mask.factor for mask in masks)])
