@@ -351,7 +351,7 @@ class _Compiled:
         """Applies `memory_limit` to each batch, where that cannot be done now."""
         if (limit := compiler.options.memory_limit) is not None:
             guard = LimitGuard(self.estimator, limit, compiler.options)
-            if self.estimator.free_feeds:
+            if self.estimator.free_feeds.keys() - self.unit.largest_shapes.keys():
                 guard.check_states()
                 self.guard = guard
             else:

@@ -95,7 +95,7 @@ class Compiler:
     def training(self, rank: int = 0, observer: Observer | None = None) -> Unit:
         """The unit of process `rank`, within `memory_limit` if any settings can meet it."""
         limit = self.options.memory_limit
-        if limit is None or not all(each.is_static for each in self.model.input_types):
+        if limit is None or not self.model.signature.is_bounded:
             unit, rest = self._begin(rank, observer)
             lean = rest if limit is None else leanest_settings(self.options).applied_to(rest)
             run_passes(lean, unit, observer)

@@ -125,7 +125,7 @@ class StageProfiler:
 
     def figures(self, stage: int) -> StageFigures:
         model, aliases = self._model, dict[str, str]()
-        sizes = Sizes(model.shape_of, self._unit.target)
+        sizes = Sizes(model.largest_shape_of, self._unit.target)
         seconds = {k: sum(map(model.seconds, self._ops[stage, k])) for k in (F, I, W)}
         is_split = bool(self._ops[stage, W])
         seconds[B] = seconds[I] + seconds[W]
@@ -149,7 +149,7 @@ class StageProfiler:
         return StageFigures(costs, *sizes_of)
 
     def _nbytes(self, values: Collection[Value]) -> int:
-        return sum(size_in_bytes(value, self._model.shape_of) for value in values)
+        return sum(size_in_bytes(value, self._model.largest_shape_of) for value in values)
 
     def _kept(self, stage: int, kind: Kind) -> set[ValueId]:
         return set().union(*(self._read[stage, later] for later in _LATER[kind]))

@@ -28,6 +28,7 @@ class CostModel:
         self.hardware: Hardware = unit.hardware or usual(unit.device)
         sizes = sizes or Sizes(op for each in [unit.program] for op in ops.ops_of(each))
         self.shape_of = sizes.given(unit.typical_shapes, NOMINAL_SIZE)
+        self.largest_shape_of = sizes.given(unit.largest_shapes, NOMINAL_SIZE)
         hardware, mesh = self.hardware, unit.mesh
         self._groups = {ring.id: sorted(ring.groups[0]) for ring in unit.rings.all()}
         ranks_per_node = min(mesh.size, hardware.devices_per_node or mesh.size)

@@ -103,7 +103,7 @@ class FitSchedule(Pass):
         usual = [workload.peak_with(own, ranks - rank) for rank, own in enumerate(adjacent)]
         limit = max(peak + fixed_of(own) for peak, own in zip(usual, adjacent, strict=True))
         most = math.inf
-        if not all(each.is_static for each in unit.model.input_types):
+        if not unit.model.signature.is_bounded:
             # Nominal sizes say how activations compare with each other, but not with weights.
             most = max(usual)
         elif self.memory_limit is not None:
