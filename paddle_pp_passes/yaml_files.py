@@ -7,7 +7,7 @@ number is due, while `007` and `2024-01-01` stay as written where a folder's nam
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -119,6 +119,14 @@ def read_document(
             if not name.startswith(f"{key}.")
         } | {key: "-o"}
     return document
+
+
+def dotted_values(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from dotted_values(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def dump_yaml(values: dict[str, Any]) -> str:
@@ -284,5 +292,10 @@ class _Dumper(yaml.SafeDumper):
         ambiguous = data == "None" or not isinstance(infer_types(Unquoted(data)), str)
         return self.represent_scalar(f"{_TAG_PREFIX}str", data, style="'" if ambiguous else None)
 
+    def represent_unquoted(self, data: str) -> yaml.ScalarNode:
+        """As the user wrote it."""
+        return self.represent_scalar(self.resolve(yaml.ScalarNode, data, (True, False)), str(data))
+
 
 _Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_representer(Unquoted, _Dumper.represent_unquoted)

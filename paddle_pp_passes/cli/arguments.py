@@ -33,18 +33,30 @@ OverrideOption = Annotated[
 ]
 
 
-def load_job_config(
-    path: Path | None, overrides: list[str] | None, world_size: int | None = None
-) -> JobConfig:
+def load_job_config(path: Path | None, overrides: list[str] | None) -> JobConfig:
     """Load a command's job, with the warning about unused keys on standard error."""
     from paddle_pp_passes.training.config import load_config
 
-    return load_config(
-        path,
-        overrides or (),
-        world_size=world_size,
-        warn=warn,
-    )
+    return load_config(path, overrides or (), warn=warn)
+
+
+def load_job_to_run(path: Path | None, overrides: list[str] | None, ranks: int | None) -> JobConfig:
+    """For a command that reads data. `ranks` is None if the command itself will start them."""
+    from paddle_pp_passes.training.config import JobFile
+
+    file = JobFile.read(path, overrides or ())
+    job = file.config(world_size=ranks, devices=_count_gpus, warn=warn)
+    if file.flat:
+        file.flat.require_data(job)
+    return job
+
+
+def _count_gpus() -> int | None:
+    from paddle_pp_passes.runtime.paddle_version import require_quiet_paddle
+    from paddle_pp_passes.targets.registry import machine_for
+
+    require_quiet_paddle()
+    return machine_for("gpu").device_count()
 
 
 def warn(message: str) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from paddle_pp_passes.cli.arguments import ConfigArgument, OverrideOption, load_job_config
+from paddle_pp_passes.cli.arguments import ConfigArgument, OverrideOption, load_job_to_run
 from paddle_pp_passes.runtime.launch import rank_process
 
 
@@ -29,7 +29,7 @@ def check(
 
     def work() -> None:
         with telling_other_machines():
-            job = load_job_config(config, override, world_size)
+            job = load_job_to_run(config, override, world_size or (1 if one_process else None))
         (check_in_this_process if one_process or world_size else check_on_new_ranks)(job, show)
 
     if world_size:

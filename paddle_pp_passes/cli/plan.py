@@ -16,7 +16,7 @@ from paddle_pp_passes.cli.arguments import (
     ConfigArgument,
     OverrideOption,
     check_new_file,
-    load_job_config,
+    complain,
     warn,
 )
 from paddle_pp_passes.decoding import escape_controls
@@ -54,8 +54,11 @@ def plan(
 ) -> None:
     """Find the fastest layout that fits. Needs no data, weights, peers or GPU."""
     from paddle_pp_passes.runtime.paddle_version import require_quiet_paddle
+    from paddle_pp_passes.training.config import JobFile
+    from paddle_pp_passes.training.formers.writing import with_layout
 
-    job = load_job_config(config, override)
+    file = JobFile.read(config, override or ())
+    job = file.config(devices=lambda: devices, warn=warn)
     limit = parse_bytes(memory_limit) if memory_limit else job.Distributed.pipeline.memory_limit
     if output is not None:
         check_new_file(output, overwrite=overwrite)
@@ -76,11 +79,15 @@ def plan(
     if output is None:
         typer.echo("--output FILE writes the first as a job file.", err=True)
         return
+    best = found.candidates[0].config
+    text, unsaid = with_layout(file.flat, best) if file.flat else (best.to_yaml(), [])
     try:
-        output.write_text(found.candidates[0].config.to_yaml(), encoding="utf-8")
+        output.write_text(text, encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"cannot write {output}: {error.strerror}") from None
     typer.echo(escape_controls(f"Wrote the first to {output}"), err=True)
+    if unsaid:
+        complain("\n  ".join(["PaddleFormers' keys cannot say:", *unsaid]))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from paddle_pp_passes.cli.arguments import ConfigArgument, OverrideOption, complain, load_job_config
+from paddle_pp_passes.cli.arguments import ConfigArgument, OverrideOption, complain, load_job_to_run
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.runtime.launch import rank_process
 from paddle_pp_passes.runtime.launch.signals import Terminated
@@ -41,7 +41,7 @@ def train(
 
     def work() -> None:
         with telling_other_machines():
-            job = load_job_config(config, override, world_size)
+            job = load_job_to_run(config, override, world_size or (1 if one_process else None))
             if trace is not None:
                 _check_trace_file(trace)
         display = TrainingDisplay(job)

@@ -67,6 +67,10 @@ class Machine(ABC):
     def identity(self) -> str | None:
         """Tells this machine's device and Paddle build from others; None if it has no device."""
 
+    def device_count(self) -> int | None:
+        """None where the devices are not counted."""
+        return None
+
     def driver_environment(self, environment: Mapping[str, str]) -> dict[str, str]:
         """The variables that `environment` lacks, and must have before Paddle is imported."""
         return {}

@@ -22,7 +22,7 @@ from paddle_pp_passes.options import (
     suggest,
 )
 from paddle_pp_passes.training.sections import OptionSection, Section, option_values, options_under
-from paddle_pp_passes.yaml_files import dump_yaml, infer_types
+from paddle_pp_passes.yaml_files import dotted_values, dump_yaml, infer_types
 
 _DEFAULT_SEQUENCE_LENGTH = 128
 
@@ -407,6 +407,10 @@ class JobConfig(Section):
     def to_dict(self) -> dict[str, Any]:
         """The keys that were set, as plain data."""
         return self.model_dump(mode="json", exclude_unset=True)
+
+    def settings(self) -> dict[str, Any]:
+        """The value of each dotted key, also of those that were not set."""
+        return dict(dotted_values(self.model_dump(mode="json")))
 
     def to_yaml(self) -> str:
         """A job file without `_base_` that loads as this config."""

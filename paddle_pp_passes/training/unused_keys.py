@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import textwrap
+from dataclasses import dataclass, field
 from typing import Any
 
 from paddle_pp_passes.training.schema import DROPOUT_KEYS, SIZE_KEYS, JobConfig
@@ -38,6 +40,16 @@ FOREIGN_KEYS = (
 _FOREIGN_SECTIONS = ("Profiler", "FusedPasses")
 
 
+@dataclass(frozen=True)
+class Unused:
+    """What the reader of a flat file found, as lines of the warning."""
+
+    changing: list[str] = field(default_factory=list)
+    harmless: list[str] = field(default_factory=list)
+    overruled: list[str] = field(default_factory=list)
+    departures: list[str] = field(default_factory=list)
+
+
 def take_foreign_keys(document: Document) -> dict[str, Any]:
     """Remove the known keys of other projects from `document`; return those that had a value."""
     taken = {key: document.pop(key) for key in FOREIGN_KEYS}
@@ -47,7 +59,7 @@ def take_foreign_keys(document: Document) -> dict[str, Any]:
     return {key: value for key, value in taken.items() if value is not None}
 
 
-def describe_unused_keys(foreign: dict[str, Any], config: JobConfig) -> str | None:
+def describe_unused_keys(foreign: dict[str, Any], config: JobConfig, flat: Unused) -> str | None:
     """One warning about `foreign` and about our own keys that the rest of `config` overrules."""
     changing = [
         key
@@ -57,16 +69,15 @@ def describe_unused_keys(foreign: dict[str, Any], config: JobConfig) -> str | No
         and (config.Engine.mix_precision.enable or not key.startswith("Engine.mix_precision"))
     ]
     harmless = [key for key in foreign if key not in changing]
-    lines = []
-    if changing:
-        lines.append("  These would change the memory figure:")
-        lines += [f"    {key}: {_CHANGE_MEMORY[key]}" for key in changing]
-    if harmless:
-        lines.append("  These would not change the memory figure:")
-        lines += [f"    {line}" for line in _by_section(harmless)]
-    if overruled := _overruled_keys(config):
-        lines.append("  These are overruled by other keys:")
-        lines += [f"    {line}" for line in overruled]
+    groups = {
+        "These would change the memory figure": flat.changing
+        + [f"{key}: {_CHANGE_MEMORY[key]}" for key in changing],
+        "These would not change the memory figure": textwrap.wrap(", ".join(flat.harmless), 90)
+        + _by_section(harmless),
+        "These are overruled by other keys": flat.overruled + _overruled_keys(config),
+        "Also note": flat.departures,
+    }
+    lines = [f"  {title}:\n    " + "\n    ".join(each) for title, each in groups.items() if each]
     return "\n".join(["some keys of this job have no effect.", *lines]) if lines else None
 
 

@@ -37,7 +37,8 @@ def check_same_job(config: JobConfig, facts: Mapping[str, Any]) -> Peers:
     for rank, refusal in enumerate(peers.gather(None)):
         if refusal:
             raise ConfigError(f"rank {rank} cannot start: {refusal}")
-    peers.check_agreement(dict(_settings(config.model_dump(mode="json"))))
+    settings = config.settings().items()
+    peers.check_agreement({k: v for k, v in settings if not {*k.split(".")} & {*_MAY_DIFFER}})
     peers.check_agreement(facts)
     return peers
 
@@ -58,13 +59,3 @@ def telling_other_machines() -> Iterator[None]:
 
                 Peers(_SECONDS_TO_TELL).gather(str(error))
         raise
-
-
-def _settings(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if name in _MAY_DIFFER:
-            continue
-        if isinstance(value, dict):
-            yield from _settings(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value

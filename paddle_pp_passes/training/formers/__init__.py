@@ -1,0 +1,1 @@
+"""Job files in the flat keys of PaddleFormers and PaddleFleet. Needs no Paddle."""
