@@ -56,7 +56,7 @@ def _count_gpus() -> int | None:
     from paddle_pp_passes.targets.registry import machine_for
 
     require_quiet_paddle()
-    return machine_for("gpu").device_count()
+    return machine_for("gpu").ranks_to_fill()
 
 
 def warn(message: str) -> None:

@@ -67,8 +67,8 @@ class Machine(ABC):
     def identity(self) -> str | None:
         """Tells this machine's device and Paddle build from others; None if it has no device."""
 
-    def device_count(self) -> int | None:
-        """None where the devices are not counted."""
+    def ranks_to_fill(self) -> int | None:
+        """For a job that takes all devices. None where ranks would only share the same cores."""
         return None
 
     def driver_environment(self, environment: Mapping[str, str]) -> dict[str, str]:

@@ -25,6 +25,9 @@ class VirtualMachine(CUDAMachine):
     def identity(self) -> None:
         """Its speed means nothing, so jobs are costed for the usual GPU."""
 
+    def ranks_to_fill(self) -> None:
+        return None
+
     def launch_environment(self, ranks: int, environment: Mapping[str, str]) -> dict[str, str]:
         """With the CPU's fast path, since its kernels do the work."""
         fast_path = tuning.rank_environment(ranks, environment)

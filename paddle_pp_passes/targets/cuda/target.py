@@ -56,6 +56,9 @@ class CUDAMachine(Machine):
 
         return int(paddle.device.cuda.device_count()) if paddle.is_compiled_with_cuda() else None
 
+    def ranks_to_fill(self) -> int | None:
+        return self.device_count()
+
     def identity(self) -> str | None:
         import paddle
 
