@@ -42,7 +42,7 @@ from paddle_pp_passes.runtime.paddle_version import require_working_paddle
 from paddle_pp_passes.runtime.prediction import whole_output
 from paddle_pp_passes.runtime.runner import Runner
 from paddle_pp_passes.runtime.step_inputs import Feeds
-from paddle_pp_passes.runtime.training_state import TrainingState, own_ranks
+from paddle_pp_passes.runtime.training_state import TrainingState
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.schedule import Timeline
 from paddle_pp_passes.schedule.files import PathLike
@@ -91,8 +91,9 @@ class Pipeline:
 
         # Each machine measures its own, and all must cut and order alike.
         hardware = Hardware(**peers.gather(compiler.hardware.model_dump())[0])
-        compiler = compiler.but(hardware=hardware, runs=own_ranks(compiler.mesh, peers))
-        self._compiled = _Compiled(compiler, peers)
+        axis = compiler.mesh.pipeline  # A process that is alone runs all of its ranks.
+        ranks = [axis.index(peers.rank)] if peers.size > 1 else range(axis.size)
+        self._compiled = _Compiled(compiler.but(hardware=hardware, runs=ranks), peers)
         unit = self._compiled.unit
         if unit.has(TENSOR_PARALLEL) and (shortfall := unit.get(TENSOR_PARALLEL).shortfall()):
             warnings.warn(shortfall, stacklevel=2)
@@ -100,7 +101,7 @@ class Pipeline:
         seed = self._options.seed
         if seed is None:
             seed = peers.gather(randomness.current_seed())[0]
-        self._state = TrainingState(unit, peers, seed)
+        self._state = TrainingState(unit, peers, seed, ranks)
         self._runner = Runner(self._state, timed=self._options.record_times)
         self._lockstep = Lockstep(self._runner)
         self._link = OptimizerLink(optimizer, self._state)

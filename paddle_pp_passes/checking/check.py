@@ -68,7 +68,7 @@ def check_step(compiler: Compiler, runner: Runner, feeds: Feeds) -> CheckReport:
             runner.switch(unit)
         seconds, peak = _measure(runner, feeds)
     finally:
-        if runner.state.is_usable:
+        if not runner.state.refusal:
             runner.switch(unit, saved)
     predicted, measured, ranks, caveats = gather_figures(
         unit, peers, feeds, seconds, peak - saved_bytes

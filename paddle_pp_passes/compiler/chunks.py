@@ -12,6 +12,7 @@ from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes import Pass, run_passes
+from paddle_pp_passes.passes.manager import with_options
 from paddle_pp_passes.passes.partition.fit_schedule import SCHEDULE_SEARCH
 from paddle_pp_passes.passes.partition.stages import Partition
 from paddle_pp_passes.schedule import canonical_name
@@ -32,19 +33,12 @@ def chooses_chunks(options: PipelineOptions) -> bool:
     return is_auto and is_open and is_possible and options.effective_sharding_stage < 3
 
 
-def with_stages(passes: Sequence[Pass], count: int) -> list[Pass]:
-    return [
-        each.model_copy(update={"num_stages": count}) if isinstance(each, Partition) else each
-        for each in passes
-    ]
-
-
 def best_chunks(start: Unit, passes: Sequence[Pass]) -> Unit:
     """A copy of `start` after `passes`, which lead from the cuts to the schedule."""
 
     def scheduled(chunks: int) -> Unit:
         unit = start.clone()
-        run_passes(with_stages(passes, chunks * start.mesh.pp_degree), unit)
+        run_passes(with_options(passes, Partition, num_stages=chunks * start.mesh.pp_degree), unit)
         return unit
 
     single = scheduled(1)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Final
 
 from paddle_pp_passes.analysis.cost.job_hardware import hardware_for
-from paddle_pp_passes.compiler.chunks import best_chunks, chooses_chunks, with_stages
+from paddle_pp_passes.compiler.chunks import best_chunks, chooses_chunks
 from paddle_pp_passes.compiler.fitting import Attempt, Settings, fit_memory_limit, leanest_settings
 from paddle_pp_passes.compiler.folding import run_folded
 from paddle_pp_passes.errors import ConfigError
@@ -37,6 +37,7 @@ from paddle_pp_passes.passes.manager import (
     insert_passes,
     run_passes,
     split_at,
+    with_options,
 )
 from paddle_pp_passes.passes.partition.fit_schedule import schedule_pass
 from paddle_pp_passes.passes.partition.schedule import BuildSchedule
@@ -102,8 +103,8 @@ class Compiler:
         else:
             settings, unit, _ = self.fitted()
             if self.mesh.pipeline.moved(rank, 0) or observer:
-                passes = with_stages(settings.applied_to(self.passes), unit.num_stages)
-                unit = self.run(passes, rank, observer)
+                passes = with_options(self.passes, Partition, num_stages=unit.num_stages)
+                unit = self.run(settings.applied_to(passes), rank, observer)
         run_passes(self.lowering_passes, unit, observer)
         return unit
 
@@ -134,7 +135,7 @@ class Compiler:
         chosen = best_chunks(start, [partition, *own, schedule])
         if may_schedule and observer is None and own == between:
             return chosen, after
-        return start, with_stages([partition, *rest], chosen.num_stages)
+        return start, with_options([partition, *rest], Partition, num_stages=chosen.num_stages)
 
     def run(self, passes: Sequence[Pass], rank: int = 0, observer: Observer | None = None) -> Unit:
         """Capture the model for training, and run just these passes."""
@@ -144,11 +145,7 @@ class Compiler:
             unit.hardware, unit.as_if_large = self.hardware, self.as_if_large
             return unit
 
-        if observer is None:
-            return run_folded(captured, passes, self.options)
-        unit = captured(False)
-        run_passes(passes, unit, observer)
-        return unit
+        return run_folded(captured, passes, self.options, observer)
 
     def _capture(self, model: Model, rank: int, **settings: bool) -> Unit:
         device, precision = self.options.device, self.options.mix_precision
@@ -190,9 +187,8 @@ class Compiler:
         provided = {Fact.MODEL, *(f for each in passes + self._extra_passes for f in each.provides)}
         extra = [each for each in self._extra_passes if provided.issuperset(each.requires)]
         known = [Fact.MODEL, *([Fact.SHARDS] if options.effective_sharding_stage else [])]
-        return run_folded(
-            captured, insert_passes(passes, extra, known) + self.lowering_passes, options
-        )
+        passes = insert_passes(passes, extra, known) + self.lowering_passes
+        return run_folded(captured, passes, options, None)
 
     def _training_passes(self) -> list[Pass]:
         options = self.options

@@ -15,6 +15,7 @@ from paddle_pp_passes.analysis.memory import MemoryReport, estimate_memory
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes import Pass
+from paddle_pp_passes.passes.manager import with_options
 from paddle_pp_passes.passes.partition.fit_schedule import SCHEDULE_SEARCH, FitSchedule
 from paddle_pp_passes.passes.sharding.gather_weights import GatherWeights
 from paddle_pp_passes.passes.sharding.keep_gathered import KeepGathered
@@ -41,17 +42,11 @@ class Settings:
     """For `auto`: the bytes to take from each rank's forecast room."""
 
     def applied_to(self, passes: Sequence[Pass]) -> list[Pass]:
-        is_prefetch = self.gather_policy == "prefetch"
-        changes: dict[type[Pass], dict[str, object]] = {
-            FitSchedule: {"reserved": self.reserved},
-            KeepGathered: {"budget": self.gather_budget}
-            | ({} if is_prefetch else {"only_as_scheduled": True}),
-            GatherWeights: {"gather_policy": self.gather_policy},
-        }
-        return [
-            each.model_copy(update=changes[type(each)]) if type(each) in changes else each
-            for each in passes
-        ]
+        passes = with_options(passes, FitSchedule, reserved=self.reserved)
+        passes = with_options(passes, KeepGathered, budget=self.gather_budget)
+        if self.gather_policy != "prefetch":
+            passes = with_options(passes, KeepGathered, only_as_scheduled=True)
+        return with_options(passes, GatherWeights, gather_policy=self.gather_policy)
 
 
 class Attempt(NamedTuple):

@@ -11,21 +11,24 @@ from paddle_pp_passes.passes import Pass, run_passes
 from paddle_pp_passes.passes.base import is_built_in
 from paddle_pp_passes.passes.folding.fold import FoldLayers, UnequalLayersError
 from paddle_pp_passes.passes.folding.unfold import UnfoldLayers
-from paddle_pp_passes.passes.manager import check_order
+from paddle_pp_passes.passes.manager import Observer
 
 
 def run_folded(
-    capture: Callable[[bool], Unit], passes: Sequence[Pass], options: PipelineOptions
+    capture: Callable[[bool], Unit],
+    passes: Sequence[Pass],
+    options: PipelineOptions,
+    observer: Observer | None,
 ) -> Unit:
     """The same unit as `passes` would make of `capture(False)`, whose argument is `may_fold`."""
-    first = list(takewhile(lambda each: is_built_in(each) and each._takes_folded, passes))
+    unseen = () if observer else passes
+    first = list(takewhile(lambda each: is_built_in(each) and each._takes_folded, unseen))
     unit = capture(bool(first))
-    check_order(passes, unit.facts)
     if first:
         try:
             fold = FoldLayers(tensor_parallel=options.tensor_parallel)
             run_passes([fold, *first, UnfoldLayers()], unit)
         except UnequalLayersError:
             unit, first = capture(False), []
-    run_passes(passes[len(first) :], unit)
+    run_passes(passes[len(first) :], unit, observer)
     return unit

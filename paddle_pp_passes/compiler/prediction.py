@@ -10,6 +10,7 @@ from paddle_pp_passes.analysis.memory import MemoryReport, estimate_memory
 from paddle_pp_passes.compiler.compiler import Compiler
 from paddle_pp_passes.garbage import without_collection
 from paddle_pp_passes.passes.gradients.finish_step import FinishStep
+from paddle_pp_passes.passes.manager import with_options
 from paddle_pp_passes.passes.plan.verify import Verify
 
 
@@ -24,12 +25,8 @@ class Prediction(NamedTuple):
 def predict(compiler: Compiler) -> Prediction:
     """For a model whose inputs have fixed sizes."""
     # These plans never run, and the verifier changes nothing.
-    passes = [
-        each.model_copy(update={"only_to_predict": True}) if isinstance(each, FinishStep) else each
-        for each in compiler.passes
-        if not isinstance(each, Verify)
-    ]
-    compiler = compiler.but(passes=passes)
+    passes = [each for each in compiler.passes if not isinstance(each, Verify)]
+    compiler = compiler.but(passes=with_options(passes, FinishStep, only_to_predict=True))
     if compiler.options.memory_limit is None:
         unit = compiler.training()
         memory = estimate_memory(unit)

@@ -48,9 +48,9 @@ def capture(
     With `may_fold`, the program may lack repeated layers.
     """
     unit = Unit(builder.new_program(), {Fact.MODEL}, mesh, rank, device, training)
-    unit.source = model, recipe
     unit.typical_shapes = model.signature.typical_shapes
     unit.largest_shapes = model.signature.largest_shapes
+    unit.model, unit.recipe = model, recipe
     has_kernels, narrowed = unit.target.has_fused_kernels, compute_dtype is not None
     kernels = gpu_kernels.kept(narrowed=narrowed) if has_kernels else gpu_kernels.definitions()
     if may_fold:

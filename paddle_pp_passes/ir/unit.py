@@ -20,8 +20,7 @@ from paddle_pp_passes.targets.base import Target
 from paddle_pp_passes.targets.registry import HOST, target_for
 
 if TYPE_CHECKING:
-    from paddle_pp_passes.frontend.model import Model
-    from paddle_pp_passes.frontend.optimizer import Recipe
+    pass
 
 
 __all__ = ["Fact", "Unit", "Update"]
@@ -39,7 +38,7 @@ class Update:
     """How many ranks hold these same elements, which must count once in a norm."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Unit:
     """The program of one data-parallel replica and one tensor-parallel rank.
 
@@ -80,8 +79,9 @@ class Unit:
     """In a unit that is only for a prediction, and so lacks some updates: by stage, what all of
     them would change."""
 
-    source = Result["tuple[Model, Recipe] | None"]("unit.source", Fact.MODEL, lambda: None)
-    """What the program was captured from; None for an imported program."""
+    model = Result["Model"]("unit.model", Fact.MODEL)
+    recipe = Result["Recipe"]("unit.recipe", Fact.MODEL)
+    """What the program was captured from. An imported one has neither."""
     num_stages = Result[int]("unit.num_stages", Fact.STAGES, lambda: 1)
     weight_stages = Result[dict[str, tuple[int, ...]]]("unit.weight_stages", Fact.STAGES, dict)
     """The stages that keep each of the model's tensors, by its key."""
@@ -136,19 +136,6 @@ class Unit:
     @property
     def target(self) -> Target:
         return target_for(self.device)
-
-    @property
-    def model(self) -> Model:
-        return self._captured()[0]
-
-    @property
-    def recipe(self) -> Recipe:
-        return self._captured()[1]
-
-    def _captured(self) -> tuple[Model, Recipe]:
-        if self.source is None:
-            raise CompileError("this program was not captured from a model")
-        return self.source
 
     def rank(self, pipeline_rank: int) -> int:
         """The process that runs this unit's part of a pipeline rank."""

@@ -85,6 +85,10 @@ def split_at(passes: Sequence[Pass], fact: str) -> tuple[list[Pass], Pass, list[
     return list(passes[:index]), passes[index], list(passes[index + 1 :])
 
 
+def with_options(passes: Sequence[Pass], kind: type[Pass], **options: object) -> list[Pass]:
+    return [each.model_copy(update=options) if isinstance(each, kind) else each for each in passes]
+
+
 def insert_passes(
     passes: Sequence[Pass], extra: Sequence[Pass], known: Iterable[str]
 ) -> list[Pass]:

@@ -9,12 +9,11 @@ from __future__ import annotations
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle.base import core
 
 from paddle_pp_passes.analysis.places import Places
@@ -29,11 +28,9 @@ from paddle_pp_passes.ir.values import Operation, Program, Value, type_of
 from paddle_pp_passes.runtime.device import Connection, Device
 from paddle_pp_passes.runtime.failures import op_failure, tag_ops
 from paddle_pp_passes.runtime.program_executor import ProgramExecutor, Values
+from paddle_pp_passes.runtime.step_inputs import Feeds
 from paddle_pp_passes.runtime.transport.roll_call import roll_call
 from paddle_pp_passes.schedule import Kind
-
-Feeds = Sequence[Mapping[str, np.ndarray]]
-"""For each micro-batch, its arrays by name."""
 
 
 class Executor:
@@ -97,10 +94,9 @@ class Executor:
         """Around a run. Its error says where it was, and reaches the peers."""
         try:
             yield
-        except PeerError:
-            raise
         except Error as error:
-            roll_call.announce(error)
+            if not isinstance(error, PeerError):
+                roll_call.announce(error)
             raise
         except Exception as error:
             failure = op_failure(error, where, self._job, self.plan, unit)
@@ -130,10 +126,6 @@ class Executor:
                     self._spares.append(values.pop(name))
         self._launched, self._job, roll_call.job = position + 1, None, None
 
-    def allocated_variables(self) -> list[str]:
-        """The sub-programs' tensors that hold memory now."""
-        return [name for each in self._programs.values() for name in each.allocated_variables()]
-
     def close(self) -> None:
         for each in self._programs.values():
             each.close()
@@ -161,10 +153,9 @@ def _taking(plan: RankPlan, device: Device) -> Take:
 @contextmanager
 def in_program_order() -> Iterator[None]:
     """Have executors run ops in the order that was verified, in the calling thread."""
-    flag = "FLAGS_enable_pir_in_executor_trace_run"
-    previous = paddle.get_flags(flag)
-    paddle.set_flags({flag: True})
+    flag, flags = "FLAGS_enable_pir_in_executor_trace_run", core.globals()
+    previous, flags[flag] = flags[flag], True  # `set_flags` is slow.
     try:
         yield
     finally:
-        paddle.set_flags(previous)
+        flags[flag] = previous

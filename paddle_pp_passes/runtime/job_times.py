@@ -12,7 +12,8 @@ from paddle_pp_passes.schedule.actions import END_OF_STEP
 def measured_timeline(runner: Runner) -> Timeline:
     """The last training step of this process's own pipeline. Every process must call it."""
     unit = runner.unit
-    own = {unit.rank(rank): executor.times() for rank, executor in runner.executors().items()}
+    executors = runner.steps[unit].executors if unit in runner.steps else {}
+    own = {unit.rank(rank): executor.times() for rank, executor in executors.items()}
     if not own or not all(own.values()):
         raise ConfigError("a timeline needs a Pipeline with record_times=True that has run a step")
     ticks = {rank: t for pairs in runner.peers.gather(list(own.items())) for rank, t in pairs}

@@ -81,7 +81,7 @@ class OptimizerLink:
         try:
             yield
         finally:
-            if self._training.is_usable:
+            if not self._training.refusal:
                 self.show()
 
     def _is_own(self) -> bool:

@@ -78,15 +78,12 @@ def _on_host(array: np.ndarray) -> paddle.Tensor:
 
 
 def _shared_in_replica(unit: Unit, peers: Peers, results: Results) -> Results:
-    if peers.size == 1:
-        return results
     ring = Rings(unit.mesh).over(unit.mesh.without(unit.mesh.data), "replica")
-    members = ring.members(peers.rank)
+    if peers.size == 1 or len(members := ring.members(peers.rank)) == 1:
+        return results
     offers = peers.gather(
         {name: [(a.shape, a.dtype.name) for a in arrays] for name, arrays in results.items()}
     )
-    if len(members) == 1:
-        return results
     peers.transport.connect([ring])
     source = next(rank for rank in members if offers[rank])
     if source != peers.rank:

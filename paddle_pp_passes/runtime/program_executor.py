@@ -111,10 +111,6 @@ class ProgramExecutor:
         regions = _descendants(self._scope) if self._has_regions else ()
         return tensors + [tensor for scope in regions for _, tensor in _tensors(scope)]
 
-    def allocated_variables(self) -> list[str]:
-        found = (*_tensors(self._parent), *_tensors(self._scope))
-        return [name for name, tensor in found if tensor._is_initialized() and tensor._numel()]
-
     def close(self) -> None:
         self._executor = None
         self._inputs = self._shapes = self._leaving = self._cleared = []

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.runtime.device import device_for
-from paddle_pp_passes.runtime.executor import Executor, in_program_order
+from paddle_pp_passes.runtime.executor import in_program_order
 from paddle_pp_passes.runtime.states import StateStore
 from paddle_pp_passes.runtime.step import Outcome, Step
 from paddle_pp_passes.runtime.step_inputs import Feeds
@@ -21,7 +21,7 @@ class Runner:
         self.device = device_for(state.unit.device)
         self.device.check_environment(state.unit)
         self._local, self._timed = LocalRanks(len(state.ranks)), timed
-        self._steps: dict[int, Step] = {}  # By the unit's id.
+        self.steps: dict[Unit, Step] = {}
 
     @property
     def unit(self) -> Unit:
@@ -30,8 +30,8 @@ class Runner:
     @contextlib.contextmanager
     def feed(self, unit: Unit, feeds: Feeds) -> Iterator[Step]:
         """Around a step of the training unit, or of a forward-only one on its states."""
-        if (step := self._steps.get(id(unit))) is None:
-            step = self._steps[id(unit)] = Step(unit, self.state, self._local, timed=self._timed)
+        if (step := self.steps.get(unit)) is None:
+            step = self.steps[unit] = Step(unit, self.state, self._local, timed=self._timed)
         step.begin(feeds)
         try:
             with in_program_order(), step.inputs.seeded():
@@ -40,7 +40,7 @@ class Runner:
             self._abandon_step()
             raise
         finally:
-            if self.state.is_usable:
+            if not self.state.refusal:
                 step.end()
 
     def run(self, unit: Unit, feeds: Feeds, *, update: bool = True) -> Outcome:
@@ -60,32 +60,27 @@ class Runner:
         self._unload_all()
         self.state.move(unit, saved)
 
-    def executors(self) -> dict[int, Executor]:
-        """Those of the training unit, by pipeline rank, once it has run."""
-        step = self._steps.get(id(self.unit))
-        return step.executors if step else {}
-
     def unload(self, unit: Unit) -> None:
         """Free the executors of a unit that will not run again."""
-        if step := self._steps.pop(id(unit), None):
+        if step := self.steps.pop(unit, None):
             for executor in step.executors.values():
                 executor.close()
 
     def close(self) -> None:
-        if self.state.is_usable:
+        if not self.state.refusal:
             self._unload_all()
             self._local.close()
             self.state.release()
 
     def _unload_all(self) -> None:
-        for step in list(self._steps.values()):
-            self.unload(step.unit)
+        for unit in list(self.steps):
+            self.unload(unit)
 
     def _abandon_step(self) -> None:
         """A process that is alone forgets the step. With peers, messages may be half delivered."""
         if self.peers.size > 1:
-            self.state.give_up("failed in an earlier step; start the job again from a checkpoint")
-            self._steps = {}
+            self.state.refusal = "failed in an earlier step; start the job again from a checkpoint"
+            self.steps = {}
         else:
             self._unload_all()
             self.state.drop_gradients()

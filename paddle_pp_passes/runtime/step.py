@@ -47,7 +47,7 @@ class Step:
     @without_collection()
     def __init__(self, unit: Unit, held: TrainingState, local: LocalRanks, *, timed: bool) -> None:
         _check_dtypes(unit)
-        self.unit, self._held, self._local = unit, held, local
+        self._unit, self._held, self._local = unit, held, local
         self._stores = stores = held.stores(complete=unit.training)
         peers, device = held.peers, device_for(unit.device)
         transports: Mapping[int, Transport] = {
@@ -82,16 +82,16 @@ class Step:
         """The gradients then stay, until `update` or `drop_gradients`."""
         results: dict[str, list[np.ndarray]] = {}
         self._on_each_rank(lambda executor: results.update(executor.run_to_totals(self._feeds)))
-        metrics, store = self.unit.metrics, next(iter(self._stores.values()))
+        metrics, store = self._unit.metrics, next(iter(self._stores.values()))
         numbers = store.read(totals.final(metrics).name).tolist()
         return Outcome(*totals.read(metrics, numbers), results)
 
     def update(self, outcome: Outcome) -> None:
         """Let the step count, if it is finite."""
-        if outcome.is_finite and self.unit.training:
+        if outcome.is_finite and self._unit.training:
             self._on_each_rank(Executor.update)
         # As in plain Paddle, a step that only overflowed its loss scale keeps its buffers.
-        if outcome.is_finite or state.LOSS_SCALE in self.unit.states:
+        if outcome.is_finite or state.LOSS_SCALE in self._unit.states:
             self._to_restore = []
 
     def end(self) -> None:
@@ -103,7 +103,7 @@ class Step:
             executor.end_step()
 
     def _on_each_rank(self, work: Callable[[Executor], None]) -> None:
-        unit, done = self.unit, self._held.steps_done
+        unit, done = self._unit, self._held.steps_done
         when = f"at step {done + 1}" if unit.training else f"in eval mode after step {done}"
 
         def run(rank: int) -> None:

@@ -8,7 +8,6 @@ import numpy as np
 from paddle.base import core
 
 from paddle_pp_passes.errors import RunError
-from paddle_pp_passes.ir.distributed.topology import Mesh
 from paddle_pp_passes.ir.step import reached, state
 from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.unit import Unit
@@ -20,39 +19,31 @@ from paddle_pp_passes.runtime.states import StateStore
 from paddle_pp_passes.runtime.transport.peers import Peers
 
 
-def own_ranks(mesh: Mesh, peers: Peers) -> Sequence[int]:
-    """With peers, a process runs one pipeline rank. Alone, it runs them all."""
-    return [mesh.pipeline.index(peers.rank)] if peers.size > 1 else range(mesh.pp_degree)
-
-
 class TrainingState:
-    def __init__(self, unit: Unit, peers: Peers, seed: int) -> None:
+    def __init__(self, unit: Unit, peers: Peers, seed: int, ranks: Sequence[int]) -> None:
         self.unit = unit
         """The training unit, whose layout the states have."""
-        self.peers, self.seed, self.steps_done = peers, seed, 0
+        self.peers, self.ranks, self.seed, self.steps_done = peers, ranks, seed, 0
         self.place = device_for(unit.device).place()
-        self.ranks = own_ranks(unit.mesh, peers)
         self._stores = {rank: StateStore(self.place) for rank in self.ranks}
         self.parked = StateStore(core.CPUPlace())
         """The optimizer's state for weights that were trained once, and are frozen now."""
         self._watch: WeightWatch | None = None  # Once the stores have the weights.
-        self._unusable: str | None = None
-
-    @property
-    def is_usable(self) -> bool:
-        return self._unusable is None
+        self.refusal: str | None = None
+        """Why the pipeline can no longer be used."""
 
     def stores(self, *, complete: bool = True) -> dict[int, StateStore]:
         """Each own rank's states, made at the first call: all of them, or at least the weights."""
-        if self._unusable:
-            raise RunError(f"the pipeline {self._unusable}")
+        if self.refusal:
+            raise RunError(f"the pipeline {self.refusal}")
         if self._watch is None:
             weights.distribute(self.unit, self._stores, self.peers, self.seed)
-            self._watch = WeightWatch(self.unit.model.tensors())
-            self.refresh_working_copies()
+            self._watch_weights()
         if complete:
             for rank, store in self._stores.items():
-                self._allocate_training_state(rank, store)
+                new = [each for each in self.unit.states_of(rank) if each.name not in store.states]
+                store.allocate(new)
+                self._take_slots(store, new)
         return self._stores
 
     def refresh_working_copies(self) -> None:
@@ -72,8 +63,7 @@ class TrainingState:
     def take_weights(self, keys: Sequence[str]) -> None:
         """Bring every copy and part of these up to date with the model's tensors."""
         weights.take_from_model(self.unit, self.stores(complete=False), keys)
-        self._watch = WeightWatch(self.unit.model.tensors())
-        self.refresh_working_copies()
+        self._watch_weights()
 
     def take_optimizer_state(self) -> None:
         """Go on from the state that the optimizer object has."""
@@ -102,13 +92,11 @@ class TrainingState:
             relayout.keep_updating(earlier, self._stores.values())
         self.parked = saved
         weights.show_in_model(unit, self._stores)
-        self._watch = WeightWatch(unit.model.tensors())
-        self.refresh_working_copies()
+        self._watch_weights()
 
-    def _allocate_training_state(self, rank: int, store: StateStore) -> None:
-        new = [each for each in self.unit.states_of(rank) if each.name not in store.states]
-        store.allocate(new)
-        self._take_slots(store, new)
+    def _watch_weights(self) -> None:
+        self._watch = WeightWatch(self.unit.model.tensors())
+        self.refresh_working_copies()
 
     def _take_slots(self, store: StateStore, states: Sequence[State]) -> None:
         model = self.unit.model
@@ -138,11 +126,7 @@ class TrainingState:
                 if held.kind is StateKind.GRADIENT or name.startswith(state.RUNNING_LOSS):
                     store.fill(name, 0)
 
-    def give_up(self, reason: str) -> None:
-        """Refuse any further use."""
-        self._unusable = reason
-
     def release(self) -> None:
-        self.give_up("is closed")
+        self.refusal = "is closed"
         for store in (*self._stores.values(), self.parked):
             store.release()

@@ -23,8 +23,9 @@ from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes.imported.check_gradients import SQUARES
 from paddle_pp_passes.passes.plan.verify import trace_of
 from paddle_pp_passes.runtime.device import Connection, device_for
-from paddle_pp_passes.runtime.executor import Executor, Feeds, in_program_order
+from paddle_pp_passes.runtime.executor import Executor, in_program_order
 from paddle_pp_passes.runtime.states import StateStore
+from paddle_pp_passes.runtime.step_inputs import Feeds
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.strategy.agreement import on_any_rank
 from paddle_pp_passes.strategy.compilation import Compiled

@@ -87,7 +87,7 @@ def empty_unit(*facts):
 @pytest.mark.parametrize(
     ("field", "fact"),
     [
-        ("source", "MODEL"),
+        ("model", "MODEL"),
         ("num_stages", "STAGES"),
         ("weight_stages", "STAGES"),
         ("updates", "REDUCTIONS"),
@@ -101,6 +101,7 @@ def test_a_built_in_pass_cannot_read_what_it_did_not_declare(field, fact):
         getattr(unit, field)
 
     unit = empty_unit(pp.Fact[fact])
+    setattr(unit, field, object())
     with pytest.raises(pp.Error, match=f"pp_probe uses unit.{field}, but .*Fact.{fact}"):
         run_passes([a_pass(read, conflicts=())], unit)
     run_passes([a_pass(read, requires=(pp.Fact[fact],), conflicts=())], unit)

@@ -37,7 +37,7 @@ class Alone:
         self.plan, self._handler = plan, handler
 
     def run(self, positions, launch):
-        with python_ops.handled_by(lambda kind: getattr(self._handler, kind)()), prompt_frees():
+        with python_ops.handled_by(self._handler), prompt_frees():
             for position in positions:
                 launch(position)
 

@@ -11,7 +11,7 @@ from paddle_pp_passes.analysis.memory.report import LiveTensor, MemoryUse
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.step.plan import RankPlan
 from paddle_pp_passes.ir.step.state import State, StateKind
-from paddle_pp_passes.ir.unit import Unit
+from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import TensorType, is_tensor, type_of
 from paddle_pp_passes.targets.base import Target
 
@@ -46,7 +46,7 @@ def resident_tensors(unit: Unit, pipeline_rank: int) -> list[LiveTensor]:
 
 def _left_with_the_model(unit: Unit, held: set[str]) -> list[State]:
     """A tensor that the model does not save stays allocated even where no stage uses it."""
-    weights = unit.model.weights.values() if unit.source else ()
+    weights = unit.model.weights.values() if unit.has(Fact.MODEL) else ()
     unused = (weight for weight in weights if not weight.saved_keys and weight.key not in held)
     return [State(weight.key, StateKind.CONTROL, weight.full_type, weight.key) for weight in unused]
 
@@ -60,7 +60,7 @@ def _between_steps(state: State) -> State:
 def _undeclared_states(unit: Unit, plan: RankPlan) -> Iterator[tuple[str, TensorType]]:
     """All that is known of the states of an imported program."""
     for subprogram in plan.programs.values():
-        if unit.source and subprogram.states <= unit.states.keys():
+        if unit.has(Fact.MODEL) and subprogram.states <= unit.states.keys():
             continue
         names = ops.scope_names(subprogram.program)
         for name, value in (*names.arguments.items(), *names.states):

@@ -72,11 +72,7 @@ class _Connection:
         for ring, count in self._receives.items() if positions.start == 0 else ():
             self._transport.expect(self._rings.by_id(ring), count)
         communication = CommunicationOps(self._transport, self._rings)
-
-        def handle(kind: str, *arguments: Any) -> Any:
-            return getattr(communication, kind)(*arguments)
-
-        with python_ops.handled_by(handle), prompt_frees():
+        with python_ops.handled_by(communication), prompt_frees():
             for position in positions:
                 launch(position)
         communication.drain()

@@ -21,16 +21,13 @@ from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.values import Value, dtype_name, numpy_dtype
 from paddle_pp_passes.runtime.transport.base import to_tensor
 
-Handler = Callable[..., paddle.Tensor | None]
-"""Takes an op's kind, its constant arguments and its operands; may return its result."""
-
 _thread = threading.local()
 # Paddle keeps bare pointers to these, and binds an op's name to the first function that it sees.
 _callbacks: dict[str, Callable[..., Any]] = {}
 
 
 @contextmanager
-def handled_by(handler: Handler) -> Iterator[None]:
+def handled_by(handler: object) -> Iterator[None]:
     """Send this thread's Python ops to `handler`, and raise its error in place of Paddle's."""
     _thread.handler, _thread.error = handler, None
     try:
@@ -46,7 +43,7 @@ def handled_by(handler: Handler) -> Iterator[None]:
 def call(
     kind: str, constants: tuple[int, ...], *operands: Value, like: Value | None = None
 ) -> Value:
-    """Insert an op that calls `handler(kind, *constants, *operands)`.
+    """Insert an op that calls the handler's method `kind`, with `constants` and `operands`.
 
     It may write to its operands. Its result has the type of `like`; with none it is empty.
     """
@@ -77,7 +74,7 @@ _NOTHING = np.empty(0, np.float32)
 
 def _dispatch(kind: str, constants: tuple[int, ...], tensors: tuple[paddle.Tensor, ...]) -> object:
     try:
-        result = _thread.handler(kind, *constants, *tensors)
+        result = getattr(_thread.handler, kind)(*constants, *tensors)
     except BaseException as error:
         # Raising would print a traceback; an invalid result stops the executor just as well.
         _thread.error = error

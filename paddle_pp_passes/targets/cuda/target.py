@@ -82,15 +82,11 @@ class CUDAMachine(Machine):
         if self.loading_mode() is None:
             os.environ.update(self.driver_environment(os.environ))
         self.require(local_ranks)
-        if not self.may_have_started_nccl():
-            settings = cuda_environment.NCCL_SETTINGS
-            os.environ.update(cuda_environment.missing_settings(os.environ, settings))
-
-    def may_have_started_nccl(self) -> bool:
-        """Whether the script has groups of its own, so that NCCL may have read its settings."""
         import paddle
 
-        return bool(paddle.distributed.is_initialized())
+        if not paddle.distributed.is_initialized():  # Or NCCL may have read its settings already.
+            settings = cuda_environment.NCCL_SETTINGS
+            os.environ.update(cuda_environment.missing_settings(os.environ, settings))
 
     def loading_mode(self) -> str | None:
         """How the driver loads kernels: EAGER, LAZY, or None if it has not started."""

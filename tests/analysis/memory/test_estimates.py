@@ -13,6 +13,7 @@ import paddle_pp_passes as pp
 from paddle_pp_passes.analysis.memory import MemoryUse, estimate_memory
 from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.errors import ConfigError, DataError, MemoryLimitError
+from paddle_pp_passes.ir.facts import Fact
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes import new_pass, run_passes
 from tests.analysis.memory.probes import allocated_bytes, take_peak_bytes
@@ -135,7 +136,7 @@ def test_the_pass_reads_states_off_a_plan_that_declares_none():
     unit = compile_unit(FREE_MLP, clipped_adamw, accumulate_steps=2)
     shapes = {"@input0": (3, WIDTH), "@input1": (3, WIDTH)}
     expected = estimate_memory(unit, [shapes]).ranks[0]
-    unit.source, unit.states = None, {}
+    unit.facts, unit.states = unit.facts - {Fact.MODEL}, {}
     run_passes([new_pass("pp_estimate_memory", {"feed_shapes": shapes})], unit)
     (rank,) = unit.results["pp_estimate_memory"].ranks
     assert (rank.peak_bytes, rank.resident_bytes) == (expected.peak_bytes, expected.resident_bytes)

@@ -3,6 +3,7 @@
 import pytest
 
 from paddle_pp_passes.ir import ops
+from paddle_pp_passes.runtime.program_executor import _tensors
 from tests.support.plans import TANGLE, gpu_unit
 from tests.support.problems import MLP, SMALL_CONVNET, SMALL_GPT, vectors
 from tests.support.reference import Problem
@@ -54,5 +55,13 @@ def test_a_name_is_kept_only_if_a_later_job_reads_its_contents(schedule_mode):
 def test_nothing_of_a_microbatch_outlives_the_step(problem, options):
     pipe = problem.pipeline(pp_degree=2, accumulate_steps=3, **options)
     pipe.step(*problem.batch(6))
-    executors = pipe._runner.executors().values()
-    assert [executor.allocated_variables() for executor in executors] == [[], []]
+    executors = pipe._runner.steps[pipe._training].executors.values()
+    assert list(map(allocated_variables, executors)) == [[], []]
+
+
+def allocated_variables(executor):
+    scopes = (
+        scope for each in executor._programs.values() for scope in (each._parent, each._scope)
+    )
+    found = (pair for scope in scopes for pair in _tensors(scope))
+    return [name for name, tensor in found if tensor._is_initialized() and tensor._numel()]
