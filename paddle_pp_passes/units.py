@@ -2,22 +2,21 @@
 
 import re
 
+from pydantic import ByteSize, TypeAdapter
+
 from paddle_pp_passes.errors import ConfigError
 
-_SIZE = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*(?:([kmgt])(i?))?b?")
-_PREFIXES = "kmgt"
+# `ByteSize` gets only the unit. It takes "1,5GB" and "1.GB" for one byte, and refuses "8e9".
+_SIZE = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*([kmgt]i?|)b?")
 
 
 def parse_bytes(size: object) -> int:
     """Read `4096`, `"32MiB"` or `"1.5 GB"` as a count of bytes."""
-    match = _SIZE.fullmatch(str(size).strip().lower())
-    if match is None:
+    if (match := _SIZE.fullmatch(str(size).strip().lower())) is None:
         raise ConfigError(f"{size!r} is not a size; write bytes, or a number and a unit like 32MiB")
-    number, prefix, binary = match.groups()
-    if float(number) < 0:
+    if (number := float(match[1])) < 0:
         raise ConfigError(f"a size cannot be negative, got {size!r}")
-    unit = (1024 if binary else 1000) ** (_PREFIXES.index(prefix) + 1) if prefix else 1
-    return int(float(number) * unit)
+    return int(number * TypeAdapter(ByteSize).validate_python(f"1{match[2]}b"))
 
 
 def format_bytes(count: float) -> str:
