@@ -1,7 +1,7 @@
 import os
 import tempfile
 
-pytest_plugins = ["tests.support.ranks"]
+pytest_plugins = ["tests.support.ranks", "tests.support.sampling"]
 
 # Rates that the tests measure, under load, must not become the user's.
 _cache = tempfile.TemporaryDirectory(prefix="pp-cache-")

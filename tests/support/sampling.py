@@ -2,18 +2,29 @@
 
 import itertools
 import os
+import random
 
 import pytest
+
+SEED = "PP_CASES_SEED"
+
+
+def pytest_terminal_summary(terminalreporter):
+    if seed := os.environ.get(SEED):
+        terminalreporter.write_line(f"To take the same share of the large grids: {SEED}={seed}")
 
 
 def one_in(period, **axes):
     """Like a `parametrize` for each axis, but with every `period`th diagonal of their product.
 
     Each value of an axis still meets values of all others. `PP_ALL_CASES=1` runs the whole product.
+    The seed chooses the diagonals. Workers and ranks inherit it, and so collect the same cases.
     """
+    seed = os.environ.get(SEED)
+    chosen = random.Random(f"{seed} {period} {list(axes)}").randrange(period) if seed else 0
     cases = []
     for picks in itertools.product(*map(enumerate, axes.values())):
-        if os.environ.get("PP_ALL_CASES") or sum(index for index, _ in picks) % period == 0:
+        if os.environ.get("PP_ALL_CASES") or sum(index for index, _ in picks) % period == chosen:
             parts = [each if hasattr(each, "marks") else pytest.param(each) for _, each in picks]
             marks = [mark for part in parts for mark in part.marks]
             name = "-".join(part.id or _name(part.values[0]) for part in parts)
