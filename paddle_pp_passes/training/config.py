@@ -11,6 +11,7 @@ from typing import Any
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.options import suggest
+from paddle_pp_passes.training.data.templates import job_tokenizer
 from paddle_pp_passes.training.formers.flat_file import FlatFile, is_flat
 from paddle_pp_passes.training.schema import DistributedSection, EngineSection, JobConfig
 from paddle_pp_passes.training.unused_keys import Unused, describe_unused_keys, take_foreign_keys
@@ -75,6 +76,10 @@ class JobFile:
         has_factory = config.Model.factory or any(dataset.factory for dataset in datasets)
         if self._folder and has_factory and not config.Global.python_path:
             config = update_config(config, {"Global.python_path": [str(self._folder)]})
+        model = config.Model
+        has_own_size = not model.is_sized_by_keys or "vocab_size" in model.model_fields_set
+        if not has_own_size and (tokenizer := job_tokenizer(config)):
+            config = update_config(config, {"Model.vocab_size": len(tokenizer.loaded)})
         if warning := describe_unused_keys(foreign, config, flat.unused() if flat else Unused()):
             warn(warning)
         return config

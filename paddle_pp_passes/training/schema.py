@@ -205,6 +205,7 @@ Paths = Annotated[
 class DatasetSection(Section):
     input_dir: Paths | None = None
     samples_per_epoch: Count | Literal["first_exhausted", "all_exhausted"] | None = None
+    too_long: Literal["cut", "drop"] | None = None
     columns: dict[str, str] = Field(default_factory=dict)
     encoding: str = "utf-8"
     chat_template: str | None = None

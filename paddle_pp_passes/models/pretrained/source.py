@@ -50,7 +50,7 @@ class Pretrained:
             self._files.find(name)
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._files, self.family)
+        return Tokenizer(self._files.name)
 
     def load_lazily(self, make_model: Callable[[], paddle.nn.Layer]) -> paddle.nn.Layer:
         """The lazy model that `make_model` gives, with each parameter set to read its tensor."""

@@ -6,16 +6,17 @@ import contextlib
 import hashlib
 import shutil
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from paddle_pp_passes.hardware.measured import cache_folder
 from paddle_pp_passes.locks import file_lock
 
-# Less is tokenized in about a second, and is not worth keeping.
+# Less is tokenized in about a second, and is kept only where that is asked for.
 LEAST_CACHED_BYTES = 2**20
 # Raise it when the same files and settings would give other tokens.
-_VERSION = 2
+_VERSION = 3
 _LISTING = "listing"
 
 
@@ -25,6 +26,8 @@ def cached(
     files: Sequence[Path],
     write: Callable[[Path], None],
     tell: Callable[[str], None],
+    *,
+    always: bool,
 ) -> Iterator[Path]:
     """A folder that `write` has filled from `files` as they are now. Open its files in the block.
 
@@ -32,9 +35,10 @@ def cached(
     replaces.
     """
     stats = [(str(file.resolve()), file.stat()) for file in files]
+    is_large = sum(stat.st_size for _, stat in stats) >= LEAST_CACHED_BYTES
     with contextlib.ExitStack() as stack:
         home = None
-        if sum(stat.st_size for _, stat in stats) >= LEAST_CACHED_BYTES:
+        if is_large or always:
             with contextlib.suppress(OSError, RuntimeError):  # a home folder may be read-only
                 home = stack.enter_context(_locked(cache_folder() / "tokens" / _digest(source)))
         if home is None:
@@ -45,9 +49,12 @@ def cached(
 
         # ctime also shows a change after which mtime was put back.
         stamps = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
-        entry = home / _digest((_VERSION, stamps))
+        # A small file may be written twice within one tick of the clock.
+        contents = [] if is_large else [zlib.crc32(file.read_bytes()) for file in files]
+        entry = home / _digest((_VERSION, stamps, contents))
         if not _is_intact(entry):
-            tell(f"Tokenizing into {home}")
+            if is_large:
+                tell(f"Tokenizing into {home}")
             for old in filter(Path.is_dir, list(home.iterdir())):
                 shutil.rmtree(old, ignore_errors=True)
             (draft := home / "draft").mkdir()

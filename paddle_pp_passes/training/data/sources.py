@@ -1,7 +1,8 @@
-"""Opens what a dataset's `input_dir` names: tokenized corpora, JSON Lines or text."""
+"""Opens what a dataset's `input_dir` names: tokenized corpora, records or text."""
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,10 +11,11 @@ import numpy as np
 
 from paddle_pp_passes.errors import DataError
 from paddle_pp_passes.models.pretrained import Pretrained
-from paddle_pp_passes.training.data import texts, tokenized
+from paddle_pp_passes.models.pretrained.tokenizer import Tokenizer
+from paddle_pp_passes.training.data import templates, tokenized
 from paddle_pp_passes.training.data.samples import Conversations, TokenWindows
 from paddle_pp_passes.training.data.stream import Source
-from paddle_pp_passes.training.data.tokenizing import Tokenizing
+from paddle_pp_passes.training.data.tokenizing import Summary, Tokenizing
 from paddle_pp_passes.training.schema import DatasetSection, JobConfig
 
 _FILE_MANAGER_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
@@ -79,43 +81,73 @@ def _open_text(
     files: list[Path],
     tell: Callable[[str], None],
 ) -> Source:
-    model, name, length = config.Model, str(path or "the built-in text"), config.sequence_length
-    tokenizer = Pretrained(model.pretrained).tokenizer() if model.pretrained else None
-    template = tokenizer.chat_template if tokenizer else None
-    if file := section.chat_template or config.Data.Train.dataset.chat_template:
-        template = "".join(texts.read_pieces(Path(file).expanduser(), "utf-8"))
-    tokenizing = Tokenizing(section.encoding, tokenizer, template, length)
-    tokens, ends, summary = tokenizing.open(path, files, tell)
+    name, length = str(path or "the built-in text"), config.sequence_length
+    train, tokenizer = config.Data.Train.dataset, templates.job_tokenizer(config)
+    given = section.chat_template or train.chat_template
+    drops_long = (section.too_long or train.too_long) == "drop"
+    tokens, ends, summary = Tokenizing(
+        section.encoding,
+        section.columns or train.columns,
+        tokenizer,
+        templates.given_template(given) if given else None,
+        length,
+        drops_long,
+    ).open(path, files, tell)
 
     if not len(tokens) and not summary.conversations:
         raise DataError(f"{name} is empty; give a file, or a folder of files, with text in it")
-    if model.is_sized_by_keys and summary.largest_token >= config.padded_vocab_size:
-        raise DataError(
-            f"{name} holds the byte {summary.largest_token}, beyond Model.vocab_size "
-            f"{model.vocab_size}; set it to 256"
+    _check_vocabulary(config, name, summary, tokenizer)
+    # Of several sources, some may use our keys.
+    missing = set(section.columns.values()) - {"", *summary.columns_found}
+    if missing and (summary.columns_found or len(section.paths) <= 1):
+        raise DataError(f"columns names {min(missing)!r}, and no record of {name} has that key")
+    identity, warnings = f"{len(tokens)} tokens, checksum {summary.checksum:08x}", []
+    if summary.hidden_form:
+        warnings.append(
+            f"{name} has both 'text' and {summary.hidden_form!r}, and all of 'text' is learned; "
+            "to learn only the answers, set the dataset's columns to {text: ''}"
         )
-    identity = f"{len(tokens)} tokens, checksum {summary.checksum:08x}"
     if not summary.conversations:
         windows = _windows(config, {name: tokens})
-        return Source(windows, "documents" if summary.has_json_lines else "text", identity, [])
+        return Source(windows, "documents" if summary.has_records else "text", identity, warnings)
 
-    warnings = []
-    if summary.cut or summary.left_out:
+    if summary.too_long or summary.left_out:
+        fate = "dropped as longer than" if drops_long else "cut to"
         warnings.append(
-            f"of the {summary.conversations} conversations in {name}, {summary.cut} are cut to "
-            f"max_seq_len {length}, and {summary.left_out} more are left out, since they have no "
-            "token of the assistant within it"
+            f"of the {summary.conversations} conversations in {name}, {summary.too_long} are "
+            f"{fate} max_seq_len {length}, and {summary.left_out} more are left out, since they "
+            "have no token to learn within it"
         )
     if not len(ends):
-        raise DataError(f"{warnings[0]}; raise max_seq_len")
+        raise DataError(f"{warnings[-1]}; raise max_seq_len")
     return Source(Conversations(tokens, ends, length), "chats", identity, warnings)
 
 
+def _check_vocabulary(
+    config: JobConfig, name: str, summary: Summary, tokenizer: Tokenizer | None
+) -> None:
+    if summary.largest_token < (limit := _vocab_size(config) or math.inf):
+        return
+    if tokenizer:
+        advice = "" if config.Model.pretrained else "; raise Model.vocab_size"
+        raise DataError(
+            f"{name} holds the token {summary.largest_token}: the tokenizer of {tokenizer.name} "
+            f"has {summary.vocab_size} tokens, but the model has only {limit}{advice}"
+        )
+    raise DataError(
+        f"{name} holds the byte {summary.largest_token}, beyond Model.vocab_size {limit}; "
+        "set it to 256"
+    )
+
+
+def _vocab_size(config: JobConfig) -> int | None:
+    if config.Model.pretrained:
+        return Pretrained(config.Model.pretrained).vocab_size
+    return config.padded_vocab_size if config.Model.is_sized_by_keys else None
+
+
 def _windows(config: JobConfig, arrays: dict[str, np.ndarray]) -> TokenWindows:
-    model, length = config.Model, config.sequence_length
-    vocab_size = config.padded_vocab_size if model.is_sized_by_keys else None
-    if model.pretrained:
-        vocab_size = Pretrained(model.pretrained).vocab_size
+    length, vocab_size = config.sequence_length, _vocab_size(config)
     if not (windows := TokenWindows(arrays, length, vocab_size)):
         name = max(arrays, key=lambda name: len(arrays[name]))
         raise DataError(

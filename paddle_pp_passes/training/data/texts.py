@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import gzip
+import io
 import itertools
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -27,8 +31,18 @@ def builtin_text() -> str:
     return "\n".join(topics[name] for name in sorted(topics))
 
 
-def read_pieces(file: Path, encoding: str) -> Iterator[str]:
+@contextlib.contextmanager
+def open_bytes(file: Path) -> Iterator[io.BufferedIOBase]:
+    """Unpacked, if it is gzipped. Endings mislead: pandas names plain Parquet files .gzip."""
     with file.open("rb") as stream:
+        try:
+            yield gzip.GzipFile(fileobj=stream) if stream.peek(2)[:2] == b"\x1f\x8b" else stream
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise DataError(f"{file} is damaged, or cut short: {error}") from None
+
+
+def read_pieces(file: Path, encoding: str) -> Iterator[str]:
+    with open_bytes(file) as stream:
         try:
             yield from decode_pieces(iter(lambda: stream.read(PIECE_BYTES), b""), encoding)
         except ValueError as error:
@@ -36,6 +50,17 @@ def read_pieces(file: Path, encoding: str) -> Iterator[str]:
                 f"{file} {error}; remove it from the data, save it as UTF-8, "
                 "or name its encoding in the dataset's key 'encoding'"
             ) from None
+
+
+def split_lines(pieces: Iterable[str]) -> Iterator[str]:
+    begun: list[str] = []
+    for piece in pieces:
+        *ends, rest = piece.split("\n")
+        for end in ends:
+            yield "".join([*begun, end])
+            begun = []
+        begun.append(rest)
+    yield "".join(begun)
 
 
 def as_document(pieces: Iterable[str]) -> Iterator[str]:

@@ -49,14 +49,20 @@ def test_each_line_with_text_is_a_document(name):
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
-        ("a.json", json.dumps([conversation("a", "b")] * 9), " is a JSON array"),
-        ("a.json", "\ufeff\n" + json.dumps([{"text": "a"}] * 9, indent=1), " is a JSON array"),
+        ("a.json", json.dumps([[1, 2]] * 9), ", record 1: a record must be an object"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"', ", record 2: bad JSON in line 2"),
+        ("a.json", '[{"text": "a"}', ", record 1: .* the array does not end"),
+        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', ", record 1: .* more follows the array"),
         ("a.json", json.dumps({"data": [{"text": "a"}]}, indent=1), ", line 1: bad JSON"),
-        ("a.json", '{"instruction": "a", "output": "b"}\n', ", line 1: .* keys \\['instruction'"),
-        ("a.CSV", "text,label\n" + "some words,1\n" * 9, " is a CSV table"),
-        ("a.tsv", "text\tlabel\n" + "some words\t1\n" * 9, " is a TSV table"),
-        ("a.parquet", "PAR1\0\0", " is a Parquet table"),
-        ("a.jsonl.gz", "\x1f\0", " is an archive"),
+        ("a.json", '{"question": "a", "output": "b"}\n', ", line 1: .* keys \\['question'"),
+        ("a.jsonl", '{"text": "a", "text": "b"}', ", line 1: the key 'text' has two values"),
+        ("a.CSV", "words,label\n" + "some words,1\n" * 9, ", line 2: .* keys \\['words'"),
+        ("a.csv", "text\nsome, words\n", ", line 2 has 2 cells"),
+        ("a.csv", "text,Text\na,b\n", ", line 1: two columns have one name"),
+        ("a.tsv", 'text\tlabel\n"some" words\t1\n', ", line 2: bad CSV"),
+        ("a.parquet", "PAR1\0\0", " is damaged, or no Parquet table"),
+        ("a.arrow", "ARROW1", " is a binary table"),
+        ("a.tar.gz", "\x1f\0", " is an archive"),
     ],
 )
 def test_structured_data_that_is_not_read_is_refused_by_name(name, contents, message):
