@@ -71,6 +71,8 @@ def load(text="", *overrides, warn=lambda _: None, **keywords):
         ("evaluation_strategy=steps logging_steps=3", {"Engine.eval_freq": 3}),
         ("evaluation_strategy=steps do_eval=false", {"Engine.eval_freq": -1}),
         ("save_strategy=no save_total_limit=-1", {SAVE + "save_steps": -1}),
+        ("", {TRAIN + "too_long": "drop"}),
+        ("stage=pt packing=1 train_dataset_type=messages", {TRAIN + "columns.text": "messages"}),
         ("template=qwen3", {TRAIN + "chat_template": "qwen3"}),
         ("template=qwen3 template_backend=jinja", {TRAIN + "chat_template": None}),
         ("recompute=false recompute_granularity=full", {"Model.use_recompute": False}),

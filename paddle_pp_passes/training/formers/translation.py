@@ -94,15 +94,17 @@ def _data(args: Arguments) -> dict[str, Any]:
     is_blend = args.mix_strategy != "concat"
     epoch = _EPOCHS.get(args.mix_strategy, args.num_samples_each_epoch)
     uses_template = args.stage == "SFT" and args.template_backend == "custom"
-    values = {
+    text = {"text": "messages"} if args.stage == "PT" else None
+    return {
         f"{_TRAIN}.input_dir": _sources(args, "train", weighted=is_blend),
         f"{_TRAIN}.samples_per_epoch": epoch if is_blend and args.train_dataset_path else None,
         f"{_TRAIN}.split": (1, 0),
+        f"{_TRAIN}.chat_template": args.template if uses_template else None,
+        f"{_TRAIN}.too_long": "drop" if args.truncation_strategy == "delete" else "cut",
+        f"{_TRAIN}.columns": text if "messages" in args.train_dataset_type else None,
+        f"{_EVAL}.columns": text if "messages" in args.eval_dataset_type else None,
         f"{_EVAL}.input_dir": _sources(args, "eval", weighted=False),
     }
-    for part in (_TRAIN, _EVAL):
-        values[f"{part}.chat_template"] = args.template if uses_template else None
-    return values
 
 
 def _sources(args: Arguments, part: str, *, weighted: bool) -> Any:
