@@ -6,7 +6,7 @@ import functools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ from paddle_pp_passes.runtime.batches import Batches
 from paddle_pp_passes.runtime.changes import SettingsWatch, noting_writes, shared_writes
 from paddle_pp_passes.runtime.checkpoint import save_load
 from paddle_pp_passes.runtime.job_times import measured_timeline
+from paddle_pp_passes.runtime.local_weights import LocalWeights
 from paddle_pp_passes.runtime.lockstep import Lockstep, fingerprint, shapes
 from paddle_pp_passes.runtime.not_finite import first_not_finite
 from paddle_pp_passes.runtime.optimizer_link import OptimizerLink
@@ -200,6 +201,16 @@ class Pipeline:
             found |= dict.fromkeys(model.weights[key].saved_keys, tensor)
         with state_dicts.listing_only():
             return {key: found[key] for key in model.layer.state_dict()}
+
+    def local_weights(self) -> Iterator[tuple[str, paddle.Tensor]]:
+        """A copy of each part of a trained weight that this process holds, after its name."""
+        self._begin("local_weights")
+        return LocalWeights(self._state).copies()
+
+    def set_local_weights(self, values: Mapping[str, paddle.Tensor]) -> None:
+        """Give new values to all that `local_weights` lists."""
+        self._begin("set_local_weights")
+        LocalWeights(self._state).write(values)
 
     def save(self, folder: PathLike, *, extra: Mapping[str, Any] | None = None) -> None:
         """Write a checkpoint. `extra` is JSON data of the caller's, such as its data position."""

@@ -122,7 +122,7 @@ class GPT(nn.Layer):
     def forward(
         self,
         tokens: Tensor,
-        labels: Tensor,
+        labels: Tensor | None = None,
         position_ids: Tensor | None = None,
         labelled: Tensor | None = None,
     ) -> Tensor:
@@ -135,4 +135,4 @@ class GPT(nn.Layer):
             x = layer(x, mask)
         x, labels = at_labels(self.final_norm(x), labels, labelled)
         logits = paddle.matmul(x, self.word_embeddings.weight, transpose_y=True)
-        return mean_cross_entropy(logits, labels)
+        return logits if labels is None else mean_cross_entropy(logits, labels)

@@ -195,7 +195,7 @@ class Llama(nn.Layer):
     def forward(
         self,
         tokens: Tensor,
-        labels: Tensor,
+        labels: Tensor | None = None,
         position_ids: Tensor | None = None,
         labelled: Tensor | None = None,
     ) -> Tensor:
@@ -210,7 +210,7 @@ class Llama(nn.Layer):
             logits = paddle.matmul(x, self.embed_tokens.weight, transpose_y=True)
         else:
             logits = self.lm_head(x)
-        return mean_cross_entropy(logits, labels)
+        return logits if labels is None else mean_cross_entropy(logits, labels)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         x = self.embed_tokens(tokens)

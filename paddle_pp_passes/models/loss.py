@@ -9,12 +9,14 @@ from paddle import Tensor
 from paddle_pp_passes.models.registry import IGNORE_INDEX
 
 
-def at_labels(x: Tensor, labels: Tensor, labelled: Tensor | None) -> tuple[Tensor, Tensor]:
+def at_labels(
+    x: Tensor, labels: Tensor | None, labelled: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
     """Those rows of `x` that the head must predict from, and their labels.
 
     `labelled` has the indices of the positions that have a label, counted through the whole batch.
     """
-    if labelled is None:
+    if labels is None or labelled is None:
         return x, labels
     return paddle.gather(x.flatten(0, 1), labelled), paddle.gather(labels.flatten(), labelled)
 

@@ -21,7 +21,10 @@ from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.runtime.runner import Runner
 from paddle_pp_passes.runtime.step_inputs import Feeds
 
-_CALLS = ("step", "evaluate", "predict", "check", "state_dict", "save", "load", "timeline")
+_CALLS = (
+    *("step", "evaluate", "predict", "check", "state_dict", "save", "load", "timeline"),
+    *("local_weights", "set_local_weights"),
+)
 # The columns of what a rank tells. Two digests of each input follow them.
 _RUNS_AHEAD, _REFUSES, _CALL, _STEPS, _RATE, _CHANGES, _INPUTS = range(7)
 _NO_OPINION = -1
