@@ -154,6 +154,16 @@ class Communicator {
     Reduce(stream, "reduce_scatter", in, whole, out, rank_ * part.bytes(), part, how);
   }
 
+  // `part` is what each rank gives to each. NCCL connects the pairs at their first transfer.
+  void AllToAll(Stream* stream, const void* in, void* out, Elements part) {
+    if (!std::exchange(has_pairs_, true)) WaitForDevice("connecting for the first all_to_all");
+    size_t bytes = part.bytes();
+    Launch(stream, "all_to_all", in, bytes * size_, out, bytes * size_, [=](const Op& op) {
+      auto all = Exchange(Header(op.name, op, part), in, bytes);
+      std::memcpy(memory.Contents(out), all.data(), all.size());
+    });
+  }
+
  private:
   struct Peer {
     int data_out, data_in, ready_out, ready_in;
@@ -215,14 +225,15 @@ class Communicator {
     Transfer(read, peer.data_in, data, wanted.bytes);
   }
 
-  // Every rank's elements, in the order of the ranks.
-  std::vector<char> Exchange(const Header& header, const void* own) {
+  // What every rank has for this one, in the order of the ranks. A rank's parts are `stride` apart.
+  std::vector<char> Exchange(const Header& header, const void* own, size_t stride = 0) {
+    auto part_for = [&](size_t rank) { return static_cast<const char*>(own) + rank * stride; };
     std::vector<char> all(header.bytes * size_);
-    std::memcpy(all.data() + header.bytes * rank_, memory.Contents(own), header.bytes);
+    std::memcpy(all.data() + header.bytes * rank_, memory.Contents(part_for(rank_)), header.bytes);
     for (size_t other = 0; other < size_; other++) {
-      if (other > rank_) Put(other, header, own);
+      if (other > rank_) Put(other, header, part_for(other));
       if (other != rank_) Take(other, header, all.data() + header.bytes * other);
-      if (other < rank_) Put(other, header, own);
+      if (other < rank_) Put(other, header, part_for(other));
     }
     return all;
   }
@@ -237,8 +248,9 @@ class Communicator {
     });
   }
 
-  static void Launch(Stream* stream, const char* name, const void* in, size_t in_bytes,
-                     const void* out, size_t out_bytes, std::function<void(const Op&)> run) {
+  // A communicator's calls run in the order of their launches, whatever their streams.
+  void Launch(Stream* stream, const char* name, const void* in, size_t in_bytes, const void* out,
+              size_t out_bytes, std::function<void(const Op&)> run) {
     Op op = report.InCurrentJob(name);
     if (!stream) Fail(op.Describe() + " has no stream");
     if ((in_bytes && !memory.Holds(in)) || (out_bytes && !memory.Holds(out))) {
@@ -249,12 +261,15 @@ class Communicator {
     AddAccess(accesses, in, in_bytes, false);
     AddAccess(accesses, out, out_bytes, true);
     races.Launch(stream->id(), op, accesses);
-    stream->Enqueue({op, [=] { run(op); }, {}});
+    stream->Enqueue({op, [=] { run(op); }, last_call_});
+    last_call_ = stream->End();
   }
 
   size_t rank_, size_;
   std::vector<Peer> peers_;
   Algorithms algorithms_;
+  bool has_pairs_ = false;
+  Milestone last_call_;
 };
 
 }  // namespace virtual_gpu

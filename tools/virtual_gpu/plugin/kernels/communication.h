@@ -43,6 +43,15 @@ inline void ReduceScatterKernel(phi::KernelContext* context) {
   call.comm->ReduceScatter(call.out, call.in, phi::ccl::CCLReduceOp::SUM, call.device.stream());
 }
 
+inline void AllToAllKernel(phi::KernelContext* context) {
+  Collective call(context);
+  size_t ranks = call.comm->GetSize();
+  if (call.in.dims()[0] % ranks) Fail("the rows of an all_to_all do not divide among its ranks");
+  Elements bytes{Extent(call.in) / ranks, INT8};
+  AsCommunicator(call.comm->GetXcclComm())
+      ->AllToAll(AsStream(call.device.stream()), Start(call.in), call.out->data(), bytes);
+}
+
 struct PointToPoint {
   explicit PointToPoint(phi::KernelContext* kernel_context)
       : context(*static_cast<paddle::framework::ExecutionContext*>(kernel_context)),

@@ -94,6 +94,7 @@ inline void RegisterKernels() {
   RegisterComputeKernels();
   RegisterCommunicationKernel("all_gather", AllGatherKernel, false);
   RegisterCommunicationKernel("all_reduce", AllReduceKernel, false);
+  RegisterCommunicationKernel("all_to_all", AllToAllKernel, false);
   RegisterCommunicationKernel("reduce_scatter", ReduceScatterKernel, false);
   RegisterCommunicationKernel("send_v2", SendKernel, true);
   RegisterCommunicationKernel("recv_v2", ReceiveKernel, true);
