@@ -57,7 +57,8 @@ def _in_values(
             first = _first_infinite_source(gauges, squares, number)
             what = "NaN" if np.isnan(squares[first]) else "value that overflows"
             place = f"on rank {unit.rank(rank)}, {place_of(job)}, {locate(gauges[first].op, unit)}"
-            yield [0, *_order(job), gauges[number].position], f"The first {what} is {place}"
+            order = [0, *_order(job), min(job.segments or [0]), gauges[number].position]
+            yield order, f"The first {what} is {place}"
 
 
 def _first_infinite_source(gauges: Sequence[Gauge], squares: np.ndarray, number: int) -> int:

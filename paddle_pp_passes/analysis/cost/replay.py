@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from paddle_pp_passes.ir.step.plan import Job
@@ -14,29 +14,34 @@ JobKey = tuple[int, Kind, int | None]
 _RECEIVED_AS = {Kind.SEND_F: (1, Kind.RECV_F), Kind.SEND_B: (-1, Kind.RECV_B)}
 RECEIVES = frozenset(kind for _, kind in _RECEIVED_AS.values())
 
+Queue = str | int | None
+"""What runs its work in order: a stream by its name, a ring by its id, or None for compute."""
+
 
 class Duration(NamedTuple):
     seconds: float = 0.0
-    """For which the job occupies its rank."""
-    background: float = 0.0
-    """For how much longer its collectives run on their own streams."""
+    """For which it occupies the compute stream of a rank that is otherwise idle."""
+    delays: Sequence[tuple[Queue, Queue, float]] = ()
+    """Afterwards the first queue is free no sooner than so long after the second was before."""
     in_transit: float = 0.0
     """Of a send: from its end until its message has arrived."""
 
 
-@dataclass
 class Clock:
     """One rank's progress."""
 
-    now: float = 0.0
-    busy: float = 0.0
-    background_end: float = 0.0
+    def __init__(self) -> None:
+        self.free: dict[Queue, float] = defaultdict(float, {None: 0.0})
+        """When each queue will have done its work."""
+        self.busy = 0.0
 
     def advance(self, duration: Duration) -> None:
-        self.now += duration.seconds
+        free = self.free
+        ends = [(queue, free[earlier] + delay) for queue, earlier, delay in duration.delays]
+        free[None] += duration.seconds
         self.busy += duration.seconds
-        if duration.background:
-            self.background_end = max(self.background_end, self.now) + duration.background
+        for queue, end in ends:
+            free[queue] = max(free[queue], end)
 
 
 def key_of(job: Job) -> JobKey:
@@ -73,17 +78,12 @@ class Replay:
     def _run(self, rank: int, jobs: Sequence[Job]) -> Iterator[JobKey]:
         """Pauses at each receive whose message has not been sent yet."""
         clock = self.clocks[rank]
-        gathered_at: dict[int, float] = {}  # By stage: when its last UNSHARD is complete.
         for job in jobs:
             if job.kind in RECEIVES:
                 if key_of(job) not in self._arrivals:
                     yield key_of(job)
-                clock.now = max(clock.now, self._arrivals.pop(key_of(job)))
-            elif job.kind.is_compute and job.stage in gathered_at:
-                clock.now = max(clock.now, gathered_at.pop(job.stage))
-            self.starts.append((rank, job, clock.now))
+                clock.free[None] = max(clock.free[None], self._arrivals.pop(key_of(job)))
+            self.starts.append((rank, job, clock.free[None]))
             clock.advance(duration := self._duration_of(job))
             if receive := receive_of(job):
-                self._arrivals[receive] = clock.now + duration.in_transit
-            elif job.kind is Kind.UNSHARD:
-                gathered_at[job.stage] = clock.background_end
+                self._arrivals[receive] = clock.free[None] + duration.in_transit

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from paddle_pp_passes.analysis.cost.replay import Duration, Replay
+from paddle_pp_passes.analysis.cost.replay import Duration, Queue, Replay
 from paddle_pp_passes.analysis.cost.timing import CostModel
 from paddle_pp_passes.analysis.plan_sizes import PlanSizes
 from paddle_pp_passes.ir import labels, ops
@@ -42,20 +42,40 @@ def predict_step(unit: Unit, measured: Mapping[str, float] | None = None) -> Ste
     clocks = Replay(pipelined, lambda job: times[job.program]).clocks
     for kind in _AFTER_THE_PIPELINE:
         for rank, clock in clocks.items():
-            clock.now = max(clock.now, clock.background_end)
+            clock.free[None] = max(clock.free.values())
             for job in plans[rank].jobs[len(pipelined[rank]) :]:
                 clock.advance(times[job.program] if job.kind is kind else Duration())
-        end = max(max(clock.now, clock.background_end) for clock in clocks.values())
+        end = max(max(clock.free.values()) for clock in clocks.values())
         for clock in clocks.values():
-            clock.now = end
+            clock.free[None] = end
     return StepTime(end, 1 - sum(clock.busy for clock in clocks.values()) / len(clocks) / end)
 
 
+class _Time:
+    """A queue's time in a run: the latest of some queues' times before it, each plus a delay."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._delays, self.more = {queue: 0.0}, 0.0
+
+    def delays(self) -> dict[Queue, float]:
+        return {queue: delay + self.more for queue, delay in self._delays.items()}
+
+    def wait_for(self, other: Mapping[Queue, float]) -> None:
+        own = self.delays()
+        self._delays = own | {queue: max(t, own.get(queue, t)) for queue, t in other.items()}
+        self.more = 0.0
+
+
 def _duration(program: Program, model: CostModel) -> Duration:
-    """A CPU's cores also do its communication, so only a GPU has more than one stream here."""
+    """A CPU's cores also do its communication, so only a GPU has more than one queue here."""
     has_streams = model.hardware.target.has_streams
-    clocks: dict[str | None, float] = defaultdict(float, {None: model.hardware.job_seconds})
-    events: dict[str, float] = {}
+    times: dict[Queue, _Time] = {}
+
+    def time_of(queue: Queue) -> _Time:
+        return times.get(queue) or times.setdefault(queue, _Time(queue))
+
+    time_of(None).more = model.hardware.job_seconds
+    events: dict[str, dict[Queue, float]] = defaultdict(dict)
     in_transit = 0.0
     for op in ops.ops_of(program):
         name = op.name()
@@ -64,14 +84,22 @@ def _duration(program: Program, model: CostModel) -> Duration:
             nbytes = size_in_bytes(
                 op.operand_source(0) if is_send else op.result(0), model.shape_of
             )
-            clocks[None] += model.hardware.copy_seconds(model.pipeline_link, nbytes)
+            times[None].more += model.hardware.copy_seconds(model.pipeline_link, nbytes)
             in_transit += model.pipeline_link.seconds(nbytes) if is_send else 0.0
             continue
-        stream = streams.stream(op) if has_streams else None
+        time = time_of(streams.stream(op) if has_streams else None)
         for event in streams.awaited_events(op):
-            clocks[stream] = max(clocks[stream], events.get(event, 0.0))
+            time.wait_for(events[event])
+        # A communicator runs one call at a time, whatever their streams.
+        is_call = has_streams and name in collectives.COLLECTIVES
+        if ring := time_of(collectives.ring_id(op)) if is_call else None:
+            time.wait_for(ring.delays())
         if name not in ops.SOURCES and not streams.only_orders(op):
-            clocks[stream] += model.seconds(op) * labels.runs(op)
+            time.more += model.seconds(op) * labels.runs(op)
+        if ring:
+            ring.wait_for(time.delays())
         if recorded := streams.recorded_event(op):
-            events[recorded] = clocks[stream]
-    return Duration(clocks[None], max(clocks.values()) - clocks[None], in_transit)
+            events[recorded] = time.delays()
+    delays = {(q, earlier): t for q, time in times.items() for earlier, t in time.delays().items()}
+    seconds = delays.pop((None, None))
+    return Duration(seconds, [(*queues, delay) for queues, delay in delays.items()], in_transit)

@@ -100,5 +100,5 @@ class _Launches:
 def _host_waits(all_ops: Sequence[Operation], names: Sequence[str]) -> Iterator[int]:
     for position, (op, name) in enumerate(zip(all_ops, names, strict=True)):
         passes_shape = name in collectives.TRANSFERS and collectives.has_dynamic_shape(op)
-        if name in streams.SYNCS or passes_shape:
+        if name in streams.SYNCS or name == streams.DOWNLOAD or passes_shape:
             yield position

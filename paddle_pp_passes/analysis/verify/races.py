@@ -34,7 +34,7 @@ class Rendezvous(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Segment:
+class _Stretch:
     """Neighbouring ops of one stream, with no event between them."""
 
     index: int
@@ -46,16 +46,16 @@ class _Segment:
     syncs: bool
     drains: bool
     accesses: dict[Buffer, tuple[Mode, TrackedOp]] = field(default_factory=dict)
-    # Other streams' segments that it conflicts with: in any job, and in jobs of its scope.
-    conflicts: dict[_Segment, Buffer] = field(default_factory=dict)
-    scope_conflicts: dict[_Segment, Buffer] = field(default_factory=dict)
+    # Other streams' stretches that it conflicts with: in any job, and in jobs of its scope.
+    conflicts: dict[_Stretch, Buffer] = field(default_factory=dict)
+    scope_conflicts: dict[_Stretch, Buffer] = field(default_factory=dict)
 
     @property
     def blocks(self) -> bool:
         return bool(self.rendezvous or self.syncs or self.drains)
 
 
-class Replay:
+class StreamOrder:
     """Raises on a race. `calls` then has what the rank needs of other ranks, and when.
 
     The host is taken to run no further ahead than the compute stream, as when CUDA's launch queue
@@ -72,9 +72,9 @@ class Replay:
         self._rank, self._jobs = rank, plan.jobs
         self._rendezvous_of = rendezvous_of
         self._streams: dict[str | None, int] = {None: _COMPUTE}
-        self._all: list[_Segment] = []
-        self._recorders: dict[str, TrackedOp] = {}
-        self._segments = {name: self._summarise(own) for name, own in tracked_ops.items()}
+        self._all: list[_Stretch] = []
+        self._recorders: dict[tuple[str, str], TrackedOp] = {}
+        self._stretches = {name: self._summarise(own) for name, own in tracked_ops.items()}
         _find_conflicts(self._all)
 
         self.calls: list[Call] = []
@@ -83,35 +83,35 @@ class Replay:
         self._tick = 0
         self._ticks = [0] * len(self._all)
         self._job_ends: list[int] = []
-        scopes: dict[int, dict[_Segment, int]] = defaultdict(dict)
+        scopes: dict[int, dict[_Stretch, int]] = defaultdict(dict)
         for job in plan.jobs:
             self._run(job, scopes[job.scope])
             self._job_ends.append(self._tick)
         self._check_states_are_done()
 
-    def _summarise(self, tracked_ops: Sequence[TrackedOp]) -> list[_Segment]:
-        segments: list[_Segment] = []
+    def _summarise(self, tracked_ops: Sequence[TrackedOp]) -> list[_Stretch]:
+        stretches: list[_Stretch] = []
         is_open = False
         for tracked in tracked_ops:
-            if not (is_open and tracked.only_computes and segments[-1].stream == _COMPUTE):
-                new = self._segment_from(tracked)
-                if is_open and new.stream == segments[-1].stream and not (new.waits or new.blocks):
-                    segments[-1].record = new.record
+            if not (is_open and tracked.only_computes and stretches[-1].stream == _COMPUTE):
+                new = self._stretch_from(tracked)
+                if is_open and new.stream == stretches[-1].stream and not (new.waits or new.blocks):
+                    stretches[-1].record = new.record
                 else:
-                    segments.append(new)
+                    stretches.append(new)
                     self._all.append(new)
-            segment = segments[-1]
+            stretch = stretches[-1]
             for buffer, mode in tracked.accesses.items():
-                if buffer not in segment.accesses or mode > segment.accesses[buffer][0]:
-                    segment.accesses[buffer] = mode, tracked
-            is_open = not (segment.blocks or segment.record)
-        return segments
+                if buffer not in stretch.accesses or mode > stretch.accesses[buffer][0]:
+                    stretch.accesses[buffer] = mode, tracked
+            is_open = not (stretch.blocks or stretch.record)
+        return stretches
 
-    def _segment_from(self, tracked: TrackedOp) -> _Segment:
+    def _stretch_from(self, tracked: TrackedOp) -> _Stretch:
         op, event = tracked.op, streams.recorded_event(tracked.op)
-        if event and self._recorders.setdefault(event, tracked) is not tracked:
+        if event and self._recorders.setdefault((tracked.program, event), tracked) is not tracked:
             raise VerificationError(f"on rank {self._rank}, two ops record the event {event}")
-        return _Segment(
+        return _Stretch(
             index=len(self._all),
             stream=self._streams.setdefault(tracked.stream, len(self._streams)),
             first=tracked,
@@ -122,42 +122,42 @@ class Replay:
             drains=tracked.drains,
         )
 
-    def _run(self, job: Job, scope_ticks: dict[_Segment, int]) -> None:
+    def _run(self, job: Job, scope_ticks: dict[_Stretch, int]) -> None:
         clocks, ticks = self._clocks, self._ticks
         # Each sub-program has its own executor, and so its own events.
         own_events: dict[str, _Clock] = {}
-        for segment in self._segments[job.program]:
-            clock = clocks[segment.stream]
-            for event in segment.waits:
+        for stretch in self._stretches[job.program]:
+            clock = clocks[stretch.stream]
+            for event in stretch.waits:
                 recorded = own_events.get(event)
                 if recorded is None:
-                    raise self._unknown_event(job, segment, event)
+                    raise self._unknown_event(job, stretch, event)
                 clock[:] = map(max, clock, recorded)
-            for conflict in segment.conflicts:
+            for conflict in stretch.conflicts:
                 if ticks[conflict.index] > clock[conflict.stream]:
-                    raise self._race(job, segment, conflict, ticks[conflict.index])
-            for conflict in segment.scope_conflicts:
+                    raise self._race(job, stretch, conflict, ticks[conflict.index])
+            for conflict in stretch.scope_conflicts:
                 if scope_ticks.get(conflict, 0) > clock[conflict.stream]:
-                    raise self._race(job, segment, conflict, scope_ticks[conflict])
+                    raise self._race(job, stretch, conflict, scope_ticks[conflict])
             self._tick = tick = self._tick + 1
-            if segment.rendezvous:
+            if stretch.rendezvous:
                 needs = list(map(max, clock, clocks[_COMPUTE], self._drained))
-                where = str(job), job.microbatch, segment.stream, tick
-                self.calls.append(Call(*segment.rendezvous, *where, needs))
-            clock[segment.stream] = ticks[segment.index] = scope_ticks[segment] = tick
-            if segment.record:
-                own_events[segment.record] = clock.copy()
-            if segment.syncs:
+                where = str(job), job.microbatch, stretch.stream, tick
+                self.calls.append(Call(*stretch.rendezvous, *where, needs))
+            clock[stretch.stream] = ticks[stretch.index] = scope_ticks[stretch] = tick
+            if stretch.record:
+                own_events[stretch.record] = clock.copy()
+            if stretch.syncs:
                 for other in clocks:
                     other[:] = map(max, other, clock)
-            if segment.drains:
+            if stretch.drains:
                 self._drained = [tick] * len(clocks)
 
     def _check_states_are_done(self) -> None:
-        for segment in self._all:
-            tick = self._ticks[segment.index]
-            if tick > self._clocks[_COMPUTE][segment.stream]:
-                for buffer, (_, tracked) in segment.accesses.items():
+        for stretch in self._all:
+            tick = self._ticks[stretch.index]
+            if tick > self._clocks[_COMPUTE][stretch.stream]:
+                for buffer, (_, tracked) in stretch.accesses.items():
                     if buffer.lifetime is Lifetime.STATE:
                         raise VerificationError(
                             f"on rank {self._rank}, the step may end while "
@@ -167,18 +167,18 @@ class Replay:
     def _job_at(self, tick: int) -> Job:
         return self._jobs[bisect_left(self._job_ends, tick)]
 
-    def _unknown_event(self, job: Job, segment: _Segment, event: str) -> VerificationError:
+    def _unknown_event(self, job: Job, stretch: _Stretch, event: str) -> VerificationError:
         return VerificationError(
-            f"on rank {self._rank}, {_describe(segment.first, job)} waits for the event {event}, "
+            f"on rank {self._rank}, {_describe(stretch.first, job)} waits for the event {event}, "
             "which no earlier op of that job records"
         )
 
     def _race(
-        self, job: Job, segment: _Segment, conflict: _Segment, tick: int
+        self, job: Job, stretch: _Stretch, conflict: _Stretch, tick: int
     ) -> VerificationError:
-        buffer = (segment.conflicts | segment.scope_conflicts)[conflict]
+        buffer = (stretch.conflicts | stretch.scope_conflicts)[conflict]
         (mode, tracked), (earlier_mode, earlier) = (
-            segment.accesses[buffer],
+            stretch.accesses[buffer],
             conflict.accesses[buffer],
         )
         name = "a temporary" if buffer.lifetime is Lifetime.JOB else buffer.name
@@ -194,19 +194,19 @@ def _describe(tracked: TrackedOp, job: Job) -> str:
     return f"{ops.describe(tracked.op)} in job {job} on {tracked.stream or 'the compute stream'}"
 
 
-def _find_conflicts(segments: Sequence[_Segment]) -> None:
-    users: dict[Buffer, dict[int, list[_Segment]]] = defaultdict(lambda: defaultdict(list))
-    for segment in segments:
-        for buffer in segment.accesses:
-            users[buffer][segment.stream].append(segment)
+def _find_conflicts(stretches: Sequence[_Stretch]) -> None:
+    users: dict[Buffer, dict[int, list[_Stretch]]] = defaultdict(lambda: defaultdict(list))
+    for stretch in stretches:
+        for buffer in stretch.accesses:
+            users[buffer][stretch.stream].append(stretch)
     for buffer, by_stream in users.items():
         for own, others in permutations(by_stream.values(), 2):
-            for segment, conflict in (
-                (segment, conflict) for segment in own for conflict in others
+            for stretch, conflict in (
+                (stretch, conflict) for stretch in own for conflict in others
             ):
                 # Each run of a program has its own temporaries.
-                may_precede = buffer.lifetime is not Lifetime.JOB or conflict.index < segment.index
-                mode, other_mode = segment.accesses[buffer][0], conflict.accesses[buffer][0]
+                may_precede = buffer.lifetime is not Lifetime.JOB or conflict.index < stretch.index
+                mode, other_mode = stretch.accesses[buffer][0], conflict.accesses[buffer][0]
                 if may_precede and mode.conflicts_with(other_mode):
                     is_state = buffer.lifetime is Lifetime.STATE
-                    (segment.conflicts if is_state else segment.scope_conflicts)[conflict] = buffer
+                    (stretch.conflicts if is_state else stretch.scope_conflicts)[conflict] = buffer

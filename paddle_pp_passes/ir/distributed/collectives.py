@@ -61,7 +61,9 @@ def reduce_type(op: Operation) -> Reduce:
 def own_stream(op: Operation) -> str:
     """The name of a stream that serves `op`'s ring alone."""
     kind = {SEND: "send", RECEIVE: "recv"}.get(op.name(), "collective")
-    return f"{kind}_stream_{ring_id(op)}"
+    # An interleaved forward and backward each await only their own.
+    goes_back = op.name() == ALL_TO_ALL and labels.role(op) is labels.Role.BACKWARD
+    return f"{kind}_stream_{ring_id(op)}{'_back' * goes_back}"
 
 
 def is_in_model(op: Operation) -> bool:

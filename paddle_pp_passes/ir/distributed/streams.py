@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import paddle
 from paddle import _C_ops
 from paddle.base import core
 
 from paddle_pp_passes.ir import builder, ops
+from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.stencils import stencilled
 from paddle_pp_passes.ir.traits.definitions import executor_takes_for_communication
 from paddle_pp_passes.ir.values import Operation, Program, Value
 
 SYNCS = frozenset({"pd_op.sync_calc_stream", "pd_op.sync_comm_stream"})
 ALIAS = "pd_op.share_data"
+DOWNLOAD = "pd_op.memcpy_d2h"
 
 _ORDERING = "pp_ordering"
 _STREAM, _PRIORITY = "execution_stream", "stream_priority"
@@ -118,6 +120,11 @@ def alias(value: Value) -> Value:
     return shared
 
 
+def download(value: Value) -> Value:
+    """Insert a copy to the host. It gets a stream of its own, and the host waits only for that."""
+    return _C_ops.memcpy_d2h(value, 0)
+
+
 def _for_ordering(result: Value) -> Operation:
     op = result.get_defining_op()
     op.set_bool_attr(_ORDERING, True)
@@ -153,6 +160,24 @@ def with_own_events(program: Program, suffix: str) -> Program:
             record_event(op, event + suffix)
         await_events(op, (e + suffix if e in recorded else e for e in awaited_events(op)))
     return copy
+
+
+def stand_in_for_events(part: Program, recorders: Mapping[str, Operation], suffix: str) -> None:
+    """Make a part of a program independent of the events that earlier parts record.
+
+    An event belongs to one executor. The next best thing is all that its stream has been given.
+    """
+    all_ops = ops.ops_of(part)
+    own = set(map(recorded_event, all_ops))
+    foreign = dict.fromkeys(e for op in all_ops for e in awaited_events(op) if e not in own)
+    for op in all_ops:
+        await_events(op, (e + suffix if e in foreign else e for e in awaited_events(op)))
+    with builder.editing(part):
+        for event in foreign:
+            with builder.inserting(Label.of(recorders[event]), before=all_ops[0]):
+                stand_in = marker()
+            set_stream(stand_in, stream(recorders[event]), priority(recorders[event]))
+            record_event(stand_in, event + suffix)
 
 
 def _erase_attributes(op: Operation, *names: str) -> None:

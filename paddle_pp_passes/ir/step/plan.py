@@ -25,7 +25,7 @@ def _job_prefix(stage: int, kind: Kind) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """One run of one program."""
+    """One run of one program: a job of the schedule, or some of its segments."""
 
     stage: int
     kind: Kind
@@ -34,6 +34,8 @@ class Job:
     program: str
     skip_gc: frozenset[str] = frozenset()
     """The variables that must stay allocated when the job ends."""
+    segments: range | None = None
+    """None if the job runs whole. See `order.py`."""
 
     @property
     def scope(self) -> int:
@@ -42,7 +44,8 @@ class Job:
 
     def __str__(self) -> str:
         prefix = _job_prefix(self.stage, self.kind)
-        return prefix if self.microbatch is None else f"{prefix}{self.microbatch}"
+        name = prefix if self.microbatch is None else f"{prefix}{self.microbatch}"
+        return f"{name}[{self.segments.start}:{self.segments.stop}]" if self.segments else name
 
 
 @dataclass(frozen=True)

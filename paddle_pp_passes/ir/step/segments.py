@@ -93,17 +93,18 @@ class Lifetimes:
             if each.is_made and bisect(cuts, each.first) != bisect(cuts, each.last)
         }
 
-    def cut_sizes(self, *, keeps_all_ops: bool) -> list[int | None]:
+    def cut_sizes(self, *, keeps_all_ops: bool = True, as_jobs: bool = False) -> list[int | None]:
         """For each op, how many values would cross a cut before it; None if none is possible.
 
-        A target with no streams replaces some ops, and their marks would be lost.
+        A target with no streams replaces some ops, and their marks would be lost. With
+        `as_jobs` the parts will be jobs, whose use of each other's buffers the verifier checks.
         """
         crossed, barred = [0] * (len(self.ops) + 1), [0] * (len(self.ops) + 1)
         for each in self.of.values():
             if each.is_made:
                 crossed[each.first + 1] += 1
                 crossed[each.last + 1] -= 1
-        for first, last in self._unbroken_spans():
+        for first, last in self._unbroken_spans(as_jobs):
             barred[first + 1] += 1
             barred[last + 1] -= 1
         for position, (op, name) in enumerate(zip(self.ops, self.names, strict=True)):
@@ -113,7 +114,7 @@ class Lifetimes:
         rows = zip(accumulate(crossed), accumulate(barred), strict=True)
         return [None if bars else count for count, bars in rows][:-1]
 
-    def _unbroken_spans(self) -> Iterator[tuple[int, int]]:
+    def _unbroken_spans(self, as_jobs: bool) -> Iterator[tuple[int, int]]:
         for each in self.of.values():
             if each.last > each.first and (each.is_pinned or not _is_plain(each)):
                 yield each.first, each.last
@@ -127,7 +128,7 @@ class Lifetimes:
                 for value in tensor_inputs(op):
                     if (each := self.of[value_id(value)]).is_made:
                         yield each.first, each.last
-            elif self.runs(position) and (stream := streams.stream(op)):
+            elif not as_jobs and self.runs(position) and (stream := streams.stream(op)):
                 # Only the segment that frees a value tells the allocator which streams read it.
                 for value in self.inputs[position]:
                     last = self.of[value_id(value)].last
@@ -175,9 +176,32 @@ def segments_of(subprogram: SubProgram, take: Take) -> list[Segment]:
     return list(map(cutter.copy, range(len(cuts) + 1)))
 
 
+def split_at(program: Program, cuts: list[int], name: str) -> list[SubProgram]:
+    """Programs that other jobs may run between. `name` sets their variables apart."""
+
+    def take(part: Program, variable: str, value: Value, _: list[Operation]) -> Value:
+        return builder.argument(part, variable, value, is_state=False)
+
+    all_ops = ops.ops_of(program)
+    cutter = _Cutter(all_ops, cuts, ops.arguments_of(program), take, name)
+    recorders = {event: op for op in all_ops if (event := streams.recorded_event(op))}
+    parts = [cutter.copy(number).program for number in range(len(cuts) + 1)]
+    for part, start in zip(parts, [0, *cuts], strict=True):
+        first = next(op for op in ops.ops_of(part) if op.name() not in ops.NAMING)
+        if first.has_attr(_BEGINS):
+            first.erase_attr(_BEGINS)
+        streams.stand_in_for_events(part, recorders, f"@{start}")
+    return list(map(SubProgram.of, parts))
+
+
 class _Cutter:
     def __init__(
-        self, all_ops: list[Operation], cuts: list[int], arguments: dict[str, Value], take: Take
+        self,
+        all_ops: list[Operation],
+        cuts: list[int],
+        arguments: dict[str, Value],
+        take: Take,
+        prefix: str = "@cut",
     ) -> None:
         self._take = take
         self._arguments = {value_id(value): name for name, value in arguments.items()}
@@ -195,9 +219,10 @@ class _Cutter:
                 self._published[makers.get(key, takers.get(key, 0))].append((value, name))
                 if key in self._crossing:
                     self._crossing[key] = name
-        for number, (key, name) in enumerate(self._crossing.items()):
-            if not name:
-                self._crossing[key] = name = f"@cut#{number}"
+        # A value has the same name wherever the cuts are.
+        for number, key in enumerate(makers):
+            if self._crossing.get(key) == "":
+                self._crossing[key] = name = f"{prefix}#{number}"
                 self._published[makers[key]].append((groups[makers[key]].made[key], name))
 
     def copy(self, number: int) -> Segment:

@@ -61,7 +61,7 @@ def _choose_streams(plan: RankPlan) -> dict[str, list[Operation]]:
             kind = op.name()
             if executor_takes_for_communication(kind) or kind in collectives.COMMUNICATION:
                 streams.keep_in_place(op)
-            may_move = kind in collectives.COMMUNICATION or kind == views.BIND
+            may_move = kind in collectives.COMMUNICATION or kind in (views.BIND, streams.DOWNLOAD)
             if may_move and (stream := _stream_for(op, ring_of)):
                 _move(op, stream)
                 moved[name].append(op)
@@ -76,6 +76,8 @@ def _choose_streams(plan: RankPlan) -> dict[str, list[Operation]]:
 def _stream_for(op: Operation, ring_of: dict[str, int]) -> str | None:
     if op.name() == views.BIND:
         return _stream_of_viewed_result(op)
+    if op.name() == streams.DOWNLOAD:
+        return "download_stream"
     ring, given = collectives.ring_id(op), streams.stream(op)
     if op.name() in collectives.TRANSFERS:
         return collectives.own_stream(op)

@@ -47,6 +47,8 @@ def _with_skip_gc(plan: RankPlan) -> RankPlan:
         kept, read_later[scope] = step
         is_right = kept == job.skip_gc
         jobs.append(
-            job if is_right else Job(job.stage, job.kind, job.microbatch, job.program, kept)
+            job
+            if is_right
+            else Job(job.stage, job.kind, job.microbatch, job.program, kept, job.segments)
         )
     return replace(plan, jobs=tuple(reversed(jobs)))

@@ -11,7 +11,7 @@ from paddle_pp_passes.analysis.places import Places
 from paddle_pp_passes.analysis.verify.accesses import TrackedOp, tracked_ops_of
 from paddle_pp_passes.analysis.verify.limits import OPEN_LIMITS, OpenLimits
 from paddle_pp_passes.analysis.verify.operands import check_operands
-from paddle_pp_passes.analysis.verify.races import Rendezvous, Replay
+from paddle_pp_passes.analysis.verify.races import Rendezvous, StreamOrder
 from paddle_pp_passes.analysis.verify.rendezvous import Call, check_rendezvous
 from paddle_pp_passes.errors import VerificationError
 from paddle_pp_passes.ir import ops
@@ -94,7 +94,7 @@ def trace_of(unit: Unit, pipeline_rank: int, known: Collection[int] | None = Non
                     return Rendezvous(name, members, ops.short_name(op), payload)
         return None
 
-    return Replay(rank, plan, tracked_ops, rendezvous_of).calls
+    return StreamOrder(rank, plan, tracked_ops, rendezvous_of).calls
 
 
 def _payload(op: Operation, keys: Mapping[ValueId, str]) -> str:

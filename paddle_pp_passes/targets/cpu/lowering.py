@@ -72,9 +72,8 @@ def _buffer_names(subprogram: SubProgram, buffer_of: Callable[[str], str]) -> di
     """The scope's buffer that each named value, or in-place result of one, lives in."""
     names = {value_id(value): buffer_of(name) for name, value in subprogram.named_values().items()}
     roots = ops.alias_roots(ops.ops_of(subprogram.program))
-    return names | {
-        key: names[value_id(root)] for key, root in roots.items() if value_id(root) in names
-    }
+    rooted = {key: names[value_id(root)] for key, root in roots.items() if value_id(root) in names}
+    return rooted | names
 
 
 def _written_in_background(subprogram: SubProgram, buffer_of: Callable[[str], str]) -> set[str]:
@@ -94,7 +93,7 @@ def _lower_subprogram(
     program = streams.without_ordering(subprogram.program)
     all_ops = ops.ops_of(program)
     names = _buffer_names(replace(subprogram, program=program), buffer_of)
-    pending: set[str | ValueId] = set(busy)
+    pending: set[str | ValueId] = set(busy - subprogram.shape_inputs)
     with builder.editing(program):
         for op in (each for each in all_ops if not _keeps_gather(each)):
             for value in tensor_inputs(op) if pending and not ops.output_name(op) else ():

@@ -185,7 +185,7 @@ def _awaited_rings(plan: RankPlan) -> dict[str, set[int]]:
         for op in own:
             if (stream := streams.stream(op)) is None:
                 awaited[name].update(collectives.rings_used(op))
-            elif streams.recorded_event(op) or op.name() in streams.SYNCS:
+            elif stream in ring_of and (streams.recorded_event(op) or op.name() in streams.SYNCS):
                 awaited[name].add(ring_of[stream])
     return awaited
 

@@ -42,7 +42,8 @@ ENTRIES: Entries = [
         "share_data",
         OpTraits(in_place=InPlace(), precision=Precision.FOLLOWS, result_shapes=like_first_operand),
     ),
-    *each("fetch memcpy_d2h", OpTraits(is_repeatable=False, drains=True, host_results=_MEASURES)),
+    ("fetch", OpTraits(is_repeatable=False, drains=True, host_results=_MEASURES)),
+    ("memcpy_d2h", OpTraits(host_results=_MEASURES, result_shapes=like_first_operand)),
     *each("print check_numerics", OpTraits(is_repeatable=False, drains=True)),
     *each("adam adamw lamb fused_adam", _reading("skip_update")),
 ]
