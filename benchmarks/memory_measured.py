@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_pp_passes.runtime.launch import supervisor
-from paddle_pp_passes.runtime.launch.rank_process import Event, Report
+from paddle_pp_passes.runtime.launch.rank_process import RankEvent, Report
 
 SCHEDULES = (
     *("FThenB", "1F1B", "Eager1F1B", "VPP", "LoopedBFS", "ZBH1", "InterleavedZeroBubble"),
@@ -72,7 +72,7 @@ def measure(cases: list[Case]) -> dict[Case, list[list[int]]]:
     """For each case and rank: the estimated peak, the measured peak, and the resident bytes."""
     found: dict[Case, dict[int, list[int]]] = defaultdict(dict)
 
-    def collect(event: Event) -> None:
+    def collect(event: RankEvent) -> None:
         if event["kind"] == "case":
             found[tuple(event["case"])][event["rank"]] = event["bytes"]
 

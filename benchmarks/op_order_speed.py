@@ -11,30 +11,30 @@ from typing import get_args
 
 from schedule_speed import cpu_seconds
 
-from paddle_pp_passes.schedule.ops import Graph, Node, NodeKind, Policy, order_ops
+from paddle_pp_passes.schedule.ops import NodeKind, OpGraph, OpNode, Policy, order_ops
 
 SIZES = (5_000, 20_000, 80_000)
 BUCKET_BYTES = 1000
 
 
-def backward_job(size: int) -> list[Node]:
+def backward_job(size: int) -> list[OpNode]:
     """Layers that gather a bucket, compute with side branches and skips, and reduce a gradient."""
-    rng, nodes = random.Random(0), [Node(NodeKind.INPUT, nbytes=100)]
+    rng, nodes = random.Random(0), [OpNode(NodeKind.INPUT, nbytes=100)]
     results = [0]
     while len(nodes) < size:
         gather = len(nodes)
-        nodes.append(Node(NodeKind.GATHER, 3.0, rng.randint(BUCKET_BYTES // 2, BUCKET_BYTES)))
+        nodes.append(OpNode(NodeKind.GATHER, 3.0, rng.randint(BUCKET_BYTES // 2, BUCKET_BYTES)))
         for _ in range(rng.randint(4, 12)):
             reads = (*rng.choices(results[-6:], k=2), *([gather] if rng.random() < 0.4 else []))
             results.append(len(nodes))
-            nodes.append(Node(NodeKind.COMPUTE, rng.random(), rng.randint(10, 200), reads))
-        nodes.append(Node(NodeKind.REDUCE, 3.0, 100, (rng.choice(results[-4:]),)))
-        nodes.append(Node(NodeKind.OUTPUT, reads=(len(nodes) - 1,)))
+            nodes.append(OpNode(NodeKind.COMPUTE, rng.random(), rng.randint(10, 200), reads))
+        nodes.append(OpNode(NodeKind.REDUCE, 3.0, 100, (rng.choice(results[-4:]),)))
+        nodes.append(OpNode(NodeKind.OUTPUT, reads=(len(nodes) - 1,)))
     return nodes[:size]
 
 
-def schedule(nodes: list[Node], policy: Policy) -> None:
-    order_ops(Graph(nodes), policy, budget=3 * BUCKET_BYTES)
+def schedule(nodes: list[OpNode], policy: Policy) -> None:
+    order_ops(OpGraph(nodes), policy, budget=3 * BUCKET_BYTES)
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from statistics import median
 import paddle
 from gpt_runs import Shape, build_gpt, time_in_turn
 
-from paddle_pp_passes.analysis.cost.step_time import predict_step
+from paddle_pp_passes.analysis.cost.step_time import estimate_step_time
 from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.hardware import read_hardware
 from paddle_pp_passes.options import PipelineOptions
@@ -54,8 +54,8 @@ def prediction() -> None:
         from_jobs, from_hardware = [], []
         for hardware in descriptions:
             unit.hardware = hardware
-            from_jobs.append(predict_step(unit, jobs).seconds)
-            from_hardware.append(predict_step(unit).seconds)
+            from_jobs.append(estimate_step_time(unit, jobs).seconds)
+            from_hardware.append(estimate_step_time(unit).seconds)
         predicted = median(from_jobs), median(from_hardware), min(from_hardware), max(from_hardware)
         cells = " | ".join(f"{seconds / real - 1:+.1%}" for seconds in predicted)
         print(f"| {options['schedule_mode']} | {real:.3f} s | {cells} |")

@@ -98,7 +98,7 @@ class Pipeline:
         unit = self._compiled.unit
         if unit.has(TENSOR_PARALLEL) and (shortfall := unit.get(TENSOR_PARALLEL).shortfall()):
             warnings.warn(shortfall, stacklevel=2)
-        self._given_state = unit.recipe.given_state()
+        self._given_state = unit.optimizer.given_state()
         seed = self._options.seed
         if seed is None:
             seed = peers.gather(randomness.current_seed())[0]
@@ -314,7 +314,7 @@ class Pipeline:
             if self._compiled.guard and unit.training:
                 self._compiled.guard.check(sizes)
         fed = [each.item() for each in unit.get(GUARDS).feeds().values()]
-        self._meet(call, unit, feeds, [*fed, *unit.recipe.multipliers().values()])
+        self._meet(call, unit, feeds, [*fed, *unit.optimizer.multipliers().values()])
         return feeds
 
     def _begin(self, call: str) -> None:
@@ -325,7 +325,7 @@ class Pipeline:
     def _meet(self, call: str, unit: Unit, feeds: Feeds, changes: Sequence[object]) -> None:
         """Meet the other ranks, and take over what the script has written since the last call."""
         written = self._state.written_weights()
-        given_state = self._training.recipe.given_state()
+        given_state = self._training.optimizer.given_state()
         is_given = given_state is not self._given_state
         changes = [*changes, *shared_writes(self._training, written), *["optimizer"] * is_given]
         self._lockstep.begin(call, unit, feeds, changes)
@@ -379,7 +379,7 @@ class _Compiled:
 
     def next_compiler(self) -> Compiler:
         """For the optimizer as it is now."""
-        return self.compiler.but(recipe=self.unit.recipe.successor(self.unit.model))
+        return self.compiler.but(optimizer=self.unit.optimizer.successor(self.unit.model))
 
 
 def _check_process_count(options: PipelineOptions, processes: int) -> None:

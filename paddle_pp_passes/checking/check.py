@@ -23,7 +23,7 @@ from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.runtime import weights
 from paddle_pp_passes.runtime.runner import Runner
-from paddle_pp_passes.runtime.step import Outcome
+from paddle_pp_passes.runtime.step import StepResult
 from paddle_pp_passes.runtime.step_inputs import Feeds
 from paddle_pp_passes.units import format_bytes
 
@@ -134,7 +134,9 @@ class _Check:
         sums = self._collect(StateKind.GRADIENT, {each.gradient for each in runner.unit.updates})
         errors = {}
         if self._is_judge:
-            trained = {k: g for k, g in reference.gradients.items() if runner.unit.recipe.trains(k)}
+            trained = {
+                k: g for k, g in reference.gradients.items() if runner.unit.optimizer.trains(k)
+            }
             errors = verdict.gradient_errors(sums, 1 / (count or 1.0) / scale, trained)
         errors = peers.gather(errors)[0]
 
@@ -156,7 +158,7 @@ class _Check:
         determinism.refuse_randomness(unit)
         self._runner.switch(unit)
 
-    def _run(self) -> tuple[Outcome, float]:
+    def _run(self) -> tuple[StepResult, float]:
         """Leaves the gradients in the accumulators. Also returns the loss scale."""
         runner = self._runner
         for _ in range(_MOST_OVERFLOWS):

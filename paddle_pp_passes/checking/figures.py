@@ -1,11 +1,11 @@
-"""A checked step's time and memory, beside their predictions. A prediction may be missing."""
+"""A checked step's time and memory, beside their estimates. An estimate may be missing."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from paddle_pp_passes.analysis.cost.step_time import predict_step
+from paddle_pp_passes.analysis.cost.step_time import estimate_step_time
 from paddle_pp_passes.analysis.memory import estimate_memory
 from paddle_pp_passes.checking.verdict import RankFigures
 from paddle_pp_passes.ir.unit import Unit
@@ -15,14 +15,16 @@ from paddle_pp_passes.runtime.transport.peers import Peers
 _T = TypeVar("_T")
 
 
-class Figures(NamedTuple):
+class StepFigures(NamedTuple):
     predicted_seconds: float | None
     measured_seconds: float
     ranks: tuple[RankFigures, ...]
     caveats: tuple[str, ...]
 
 
-def gather_figures(unit: Unit, peers: Peers, feeds: Feeds, seconds: float, peak: int) -> Figures:
+def gather_figures(
+    unit: Unit, peers: Peers, feeds: Feeds, seconds: float, peak: int
+) -> StepFigures:
     """Every process must call it, with its own measurements."""
     caveats: list[str] = []
 
@@ -30,10 +32,10 @@ def gather_figures(unit: Unit, peers: Peers, feeds: Feeds, seconds: float, peak:
         try:
             return predict()
         except Exception as error:  # Paddle's shape rules raise anything, and the step is right.
-            caveats.append(f"{what} has no prediction: {error}")
+            caveats.append(f"{what} has no estimate: {error}")
             return None
 
-    step = attempt("the time", lambda: predict_step(unit).seconds)
+    step = attempt("the time", lambda: estimate_step_time(unit).seconds)
     memory = attempt("the memory", lambda: estimate_memory(unit, shapes(feeds)))
     caveats += memory.caveats if memory else ()
     peaks = [each.peak_bytes for each in memory.ranks] if memory else [None] * unit.mesh.size
@@ -42,7 +44,7 @@ def gather_figures(unit: Unit, peers: Peers, feeds: Feeds, seconds: float, peak:
     pairs = zip(predicted, measured, strict=True)
     if peers.size < len(peaks):
         pairs = zip(peaks, [None] * len(peaks), strict=True)
-    return Figures(
+    return StepFigures(
         None if None in steps else max(steps),
         max(times),
         tuple(RankFigures(rank, *pair) for rank, pair in enumerate(pairs)),

@@ -42,7 +42,7 @@ class CheckReport:
     """If so, the predicted time is for sizes that the compiler assumed."""
     ranks: tuple[RankFigures, ...]
     caveats: tuple[str, ...] = ()
-    """Why a prediction is None, or what it may miss."""
+    """Why an estimate is None, or what it may miss."""
 
     def __str__(self) -> str:
         worst = max(self.gradient_errors, key=self.gradient_errors.__getitem__)

@@ -23,7 +23,7 @@ def check(
 
     world_size = rank_process.launched_world_size()
 
-    def show(event: rank_process.Event) -> None:
+    def show(event: rank_process.RankEvent) -> None:
         if event["kind"] == "checked":
             typer.echo(event["text"])
 

@@ -24,7 +24,7 @@ from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.units import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
-    from paddle_pp_passes.planner.search import Candidate, Plan, Progress
+    from paddle_pp_passes.planner.search import Candidate, Progress, Ranking
 
 _MOST_DEVICES = 2**16
 
@@ -118,7 +118,7 @@ def _as_json(candidate: Candidate) -> dict[str, Any]:
     }
 
 
-def _print_table(found: Plan) -> None:
+def _print_table(found: Ranking) -> None:
     from rich.console import Console
 
     from paddle_pp_passes.planner.search import describe

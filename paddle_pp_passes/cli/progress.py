@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from paddle_pp_passes.cli.arguments import warn
 from paddle_pp_passes.decoding import escape_controls
-from paddle_pp_passes.runtime.launch.rank_process import Event
+from paddle_pp_passes.runtime.launch.rank_process import RankEvent
 from paddle_pp_passes.training.schema import JobConfig
 
 _STEPS_AVERAGED = 10
@@ -49,7 +49,7 @@ class TrainingDisplay:
         if self._console.is_terminal:
             self._bar.stop()
 
-    def show(self, event: Event) -> None:
+    def show(self, event: RankEvent) -> None:
         kind = event["kind"]
         if kind == "opened":
             self._show_opening(event["output"], event["resume_from"])

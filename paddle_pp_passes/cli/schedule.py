@@ -18,7 +18,7 @@ from paddle_pp_passes.report.job_style import printable
 from paddle_pp_passes.report.timeline_terminal import terminal_timeline
 from paddle_pp_passes.schedule import Costs, Schedule, Simulation
 from paddle_pp_passes.schedule.costs_file import CostsFile, read_costs
-from paddle_pp_passes.schedule.layout import check_count, check_sizes
+from paddle_pp_passes.schedule.stages import check_count, check_sizes
 
 _DEFAULT_RANKS = 4
 _DEFAULT_MICROBATCHES = 8

@@ -16,7 +16,7 @@ from paddle_pp_passes.passes.manager import with_options
 from paddle_pp_passes.passes.partition.fit_schedule import SCHEDULE_SEARCH
 from paddle_pp_passes.passes.partition.stages import Partition
 from paddle_pp_passes.schedule import canonical_name
-from paddle_pp_passes.schedule.layout import MAX_FORWARDS, MAX_STAGES
+from paddle_pp_passes.schedule.stages import MAX_FORWARDS, MAX_STAGES
 
 # The forecast is not exact, so two stages must gain this share of the step.
 _LEAST_GAIN = 0.02

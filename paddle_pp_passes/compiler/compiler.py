@@ -14,7 +14,7 @@ from paddle_pp_passes.compiler.folding import run_folded
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend.capture import capture
 from paddle_pp_passes.frontend.model import Model
-from paddle_pp_passes.frontend.optimizer import Recipe
+from paddle_pp_passes.frontend.optimizer import StaticOptimizer
 from paddle_pp_passes.frontend.signature import Signature
 from paddle_pp_passes.ir.distributed.topology import Mesh
 from paddle_pp_passes.ir.unit import Fact, Unit
@@ -73,7 +73,7 @@ class Compiler:
         self.options: Final = options
         self.mesh: Final = Mesh(options.dp_degree, options.pp_degree, options.mp_degree)
         self.model: Final = Model.of(model, input_spec)
-        self.recipe: Final = Recipe(optimizer, self.model)
+        self.optimizer: Final = StaticOptimizer(optimizer, self.model)
         self._extra_passes: Final = _as_passes(extra_passes)
         own = self._training_passes()
         self.passes: Final = insert_passes(own, self._extra_passes, [Fact.MODEL])
@@ -150,7 +150,9 @@ class Compiler:
     def _capture(self, model: Model, rank: int, **settings: bool) -> Unit:
         device, precision = self.options.device, self.options.mix_precision
         dtype = precision.dtype if precision else None
-        return capture(model, self.recipe, self.mesh, rank, device, compute_dtype=dtype, **settings)
+        return capture(
+            model, self.optimizer, self.mesh, rank, device, compute_dtype=dtype, **settings
+        )
 
     def evaluation(self, training: Unit, predicting: Signature | None = None) -> Unit:
         """The forward-only unit that runs on the states of `training`.

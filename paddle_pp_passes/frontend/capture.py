@@ -9,7 +9,7 @@ from paddle_pp_passes.frontend import autocast, nll_loss
 from paddle_pp_passes.frontend.equal_blocks import equal_blocks
 from paddle_pp_passes.frontend.model import Model, Weight
 from paddle_pp_passes.frontend.mutation import isolate_mutations
-from paddle_pp_passes.frontend.optimizer import Recipe
+from paddle_pp_passes.frontend.optimizer import StaticOptimizer
 from paddle_pp_passes.frontend.parameter_hooks import HOOKS, trace_hooks
 from paddle_pp_passes.frontend.prediction import OUTPUTS, publish_outputs
 from paddle_pp_passes.frontend.returned import Returned, counts_samples, weighted
@@ -31,7 +31,7 @@ LOSS_LAYER = "@loss"
 
 def capture(
     model: Model,
-    recipe: Recipe,
+    optimizer: StaticOptimizer,
     mesh: Mesh,
     rank: int,
     device: str,
@@ -50,7 +50,7 @@ def capture(
     unit = Unit(builder.new_program(), {Fact.MODEL}, mesh, rank, device, training)
     unit.typical_shapes = model.signature.typical_shapes
     unit.largest_shapes = model.signature.largest_shapes
-    unit.model, unit.recipe = model, recipe
+    unit.model, unit.optimizer = model, optimizer
     has_kernels, narrowed = unit.target.has_fused_kernels, compute_dtype is not None
     kernels = gpu_kernels.kept(narrowed=narrowed) if has_kernels else gpu_kernels.definitions()
     if may_fold:
@@ -63,7 +63,7 @@ def capture(
         traced = trace(model, tracer, unit.repeats)
     scopes.mark(traced.program)
     used = unit.repeats.spread_names(weight.key for weight, _ in traced.weights)
-    trained = [key for key in used if training and recipe.trains(key)]
+    trained = [key for key in used if training and optimizer.trains(key)]
     hooks = {key: trace_hooks(model, model.weights[key], guards) for key in trained}
     guards.arm()
     unit.put(GUARDS, guards)
@@ -96,7 +96,7 @@ def _refuse_diverging_writes(unit: Unit) -> None:
     for op in ops.ops_of(unit.program) if unit.mesh.dp_degree > 1 else ():
         for value in ops.mutated(op):
             key = ops.state_name(value.get_defining_op() or op)
-            if key and unit.recipe.trains(key):
+            if key and unit.optimizer.trains(key):
                 raise CompileError(
                     f"{ops.describe(op)} changes the trained parameter {key}, whose replicas "
                     "would then differ; change it between steps"
@@ -107,7 +107,7 @@ def _refuse_lazy_updates(unit: Unit) -> None:
     for op in (inner for outer in ops.ops_of(unit.program) for inner in ops.nested_ops(outer)):
         if op.name() == "pd_op.embedding" and op.attrs()["sparse"]:
             key = ops.state_name(op.operand_source(1).get_defining_op() or op)
-            if key and unit.recipe.skips_absent_rows(key):
+            if key and unit.optimizer.skips_absent_rows(key):
                 raise ConfigError(
                     f"with lazy_mode=True, Adam leaves out the rows of {key} that a batch lacks, "
                     "but a pipeline adds up dense gradients; set lazy_mode=False"

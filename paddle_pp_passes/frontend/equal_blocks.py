@@ -32,9 +32,9 @@ def equal_blocks(model: Model) -> Repeats:
         return Repeats()
     named = [(f"layers.{name}", block) for name, block in blocks._sub_layers.items()]
     groups = groupby(named, lambda pair: _settings(model, *pair))
-    # As in `pp_fold_layers`, a row's first block stays apart.
-    rows = ([name for name, _ in group][1:] for settings, group in groups if settings)
-    repeats = (Repeat.of(row) for row in rows if len(row) > 2)
+    # As in `pp_fold_layers`, a stack's first block stays apart.
+    stacks = ([name for name, _ in group][1:] for settings, group in groups if settings)
+    repeats = (Repeat.of(stack) for stack in stacks if len(stack) > 2)
     return Repeats(tuple(each for each in repeats if len(each.copies) >= FEWEST_COPIES))
 
 

@@ -1,4 +1,4 @@
-"""A dynamic-graph optimizer as a recipe for static update ops.
+"""A dynamic-graph optimizer as a maker of static update ops.
 
 The ops come from the optimizer's own code, run on a copy whose state is ours, so parameter groups,
 regularizers and per-parameter rates mean exactly what they mean to Paddle.
@@ -75,7 +75,7 @@ class _Treatment(NamedTuple):
     regularizer: object
 
 
-class Recipe:
+class StaticOptimizer:
     def __init__(self, optimizer: object, model: Model, varying: Set[str] = frozenset()) -> None:
         self.varying = frozenset(varying)
         """The weights whose `multipliers` the updates read in each step."""
@@ -111,9 +111,11 @@ class Recipe:
         is_same_optimizer = self._watch.settings_hold()
         return is_same_optimizer and not self._watch.changed_multipliers() - self.varying
 
-    def successor(self, model: Model) -> Recipe:
+    def successor(self, model: Model) -> StaticOptimizer:
         """For the optimizer as it is now. What has changed once is expected to change again."""
-        return Recipe(self._optimizer, model, self.varying | self._watch.changed_multipliers())
+        return StaticOptimizer(
+            self._optimizer, model, self.varying | self._watch.changed_multipliers()
+        )
 
     def multipliers(self) -> dict[str, tuple[float, float]]:
         """For each weight in `varying`: the factor of its rate, and AdamW's decay."""

@@ -20,7 +20,7 @@ _LOSSES = frozenset({"cross_entropy_with_softmax", "nll_loss"})
 _LARGEST_EPSILON = 1e-3
 
 
-class Source(Flag):
+class Dependence(Flag):
     """What a value depends on."""
 
     NOTHING = 0
@@ -61,14 +61,14 @@ class Terms:
     ) -> None:
         """`labels` names a feed, and `buffers` the states that no step changes."""
         self._fixed_samples = fixed_samples
-        self._sources: dict[ValueId, Source] = {}
+        self._sources: dict[ValueId, Dependence] = {}
         for op in ops.ops_of(program):
             found = self._source_of(op, labels, buffers)
             for value in ops.outputs(op) + ops.mutated(op):
                 self._sources[value_id(value)] = found
 
-    def source(self, value: Value) -> Source:
-        return self._sources.get(value_id(value), Source.MODEL | Source.BATCH)
+    def source(self, value: Value) -> Dependence:
+        return self._sources.get(value_id(value), Dependence.MODEL | Dependence.BATCH)
 
     def of(self, value: Value) -> Iterator[Term]:
         """But for those that are the same in all micro-batches, such as a penalty on weights."""
@@ -94,20 +94,23 @@ class Terms:
         return varying if is_linear and all(map(_holds_floats, varying)) else None
 
     def _varies(self, value: Value) -> bool:
-        return bool(self.source(value) & (Source.BATCH | Source.SIZES))
+        return bool(self.source(value) & (Dependence.BATCH | Dependence.SIZES))
 
-    def _source_of(self, op: Operation, labels: str, buffers: Collection[str]) -> Source:
+    def _source_of(self, op: Operation, labels: str, buffers: Collection[str]) -> Dependence:
         if feed := ops.feed_name(op):
-            return Source.BATCH | Source.LABELS if feed == labels else Source.BATCH
+            return Dependence.BATCH | Dependence.LABELS if feed == labels else Dependence.BATCH
         if state := ops.state_name(op):
-            return Source.NOTHING if state in buffers else Source.MODEL
-        name, found = ops.short_name(op), Source.MODEL if ops.is_random(op) else Source.NOTHING
+            return Dependence.NOTHING if state in buffers else Dependence.MODEL
+        name, found = (
+            ops.short_name(op),
+            Dependence.MODEL if ops.is_random(op) else Dependence.NOTHING,
+        )
         for value in ops.inputs(op):
             found |= self.source(value)
-        if name in _SELECTS and Source.LABELS in found:
-            return found | Source.SELECTION
-        if name in _READS_SHAPE and Source.BATCH in found and Source.SELECTION not in found:
-            return found & Source.MODEL | Source.SIZES
+        if name in _SELECTS and Dependence.LABELS in found:
+            return found | Dependence.SELECTION
+        if name in _READS_SHAPE and Dependence.BATCH in found and Dependence.SELECTION not in found:
+            return found & Dependence.MODEL | Dependence.SIZES
         return found
 
     def _term(self, value: Value) -> Term:
@@ -119,11 +122,11 @@ class Terms:
                 return unknown
             if name == "sum":
                 return Term(value, Over.NOTHING)
-            is_selected = Source.SELECTION in self.source(x) and FREE in x.shape
+            is_selected = Dependence.SELECTION in self.source(x) and FREE in x.shape
             return Term(value, Over.SELECTED if is_selected else Over.SAMPLES, x)
         if name in ("scale", "divide") and self._divides_by_fixed_size(op):
             return Term(value, Over.SAMPLES)
-        if name == "divide" and Source.BATCH not in self.source(op.operand_source(1)):
+        if name == "divide" and Dependence.BATCH not in self.source(op.operand_source(1)):
             return Term(value, Over.SAMPLES)
         count = self._count_that_divides(op)
         return unknown if count is None else Term(value, Over.COUNT, count)
@@ -140,7 +143,7 @@ class Terms:
         if op.name() != "pd_op.divide":
             return None
         count = _without_floor(op.operand_source(1))
-        if Source.MODEL in self.source(count) and not count.stop_gradient:
+        if Dependence.MODEL in self.source(count) and not count.stop_gradient:
             return None  # The gradient would have a term for it.
         name = ops.short_name(count.get_defining_op())
         return count if name in ("sum", "numel", "slice") else None

@@ -20,7 +20,7 @@ from paddle_pp_passes.frontend.returned import (
     weighted,
     widened,
 )
-from paddle_pp_passes.frontend.terms import Over, Source, Term, Terms
+from paddle_pp_passes.frontend.terms import Dependence, Over, Term, Terms
 from paddle_pp_passes.ir import builder, own_gradient
 from paddle_pp_passes.ir.step import state, step_count, totals
 from paddle_pp_passes.ir.unit import Unit
@@ -132,14 +132,14 @@ class _Weighting:
         return self._unless_stand_ins(value, term.value)
 
     def _unless_stand_ins(self, value: Value, origin: Value) -> Value:
-        if not self._has_stand_ins or Source.LABELS not in self._terms.source(origin):
+        if not self._has_stand_ins or Dependence.LABELS not in self._terms.source(origin):
             return value
         return value * (~self._labels.are_stand_ins).astype(value.dtype)
 
     def _count(self, terms: Sequence[Term], *, early: bool) -> Value:
         """Of terms that share it. An `early` count is one that the batch alone decides."""
         _, over, basis = terms[0]
-        is_too_late = early and basis is not None and Source.MODEL in self._terms.source(basis)
+        is_too_late = early and basis is not None and Dependence.MODEL in self._terms.source(basis)
         if over is Over.SAMPLES:
             # Sequences may be longer in one micro-batch than in another.
             if is_too_late or len(terms) > 1 or basis is None or FREE not in basis.shape:

@@ -79,7 +79,7 @@ def stays_out_of_w(op: Operation) -> bool:
 
 
 def set_runs(op: Operation, count: int) -> None:
-    """In a program that is only for a prediction: `op` stands for this many like it."""
+    """In a program that is only for an estimate: `op` stands for this many like it."""
     op.set_int_attr("pp_runs", count)
 
 

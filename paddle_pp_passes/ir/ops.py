@@ -12,7 +12,7 @@ from paddle.base.libpaddle import pir
 
 from paddle_pp_passes.ir.traits import traits_of
 from paddle_pp_passes.ir.values import (
-    Block,
+    OpBlock,
     Operation,
     Program,
     Value,
@@ -47,7 +47,7 @@ def arguments_of(program: Program) -> dict[str, Value]:
     return {name: value._clone() for name, value in program.global_block().kwargs().items()}
 
 
-def block_arguments(block: Block) -> list[Value]:
+def block_arguments(block: OpBlock) -> list[Value]:
     """Paddle's own handles point into the block. If one outlives that memory, pybind11 returns
     it again in place of whatever value is next stored there, and that ends in a crash.
     """

@@ -17,7 +17,7 @@ FEWEST_COPIES = 4
 
 
 class Repeat(NamedTuple):
-    """Equal sublayers in a row, each of which feeds the next. The program has all but `copies`."""
+    """A stack of equal sublayers: each feeds the next. The program has all but `copies`."""
 
     before: str
     template: str
@@ -25,8 +25,8 @@ class Repeat(NamedTuple):
     after: str
 
     @classmethod
-    def of(cls, row: Sequence[str]) -> Repeat:
-        return cls(row[0], row[1], tuple(row[2:-1]), row[-1])
+    def of(cls, stack: Sequence[str]) -> Repeat:
+        return cls(stack[0], stack[1], tuple(stack[2:-1]), stack[-1])
 
     def renamings(self) -> list[Rename]:
         """For each copy: from the name of a template's sublayer or state to that of the copy's."""

@@ -76,11 +76,11 @@ class Unit:
     repeats: Repeats = field(default_factory=Repeats)
     """The layers that the program leaves out while it is folded. A user's pass never sees any."""
     updated_states: dict[int, frozenset[str]] = field(default_factory=dict)
-    """In a unit that is only for a prediction, and so lacks some updates: by stage, what all of
+    """In a unit that is only for an estimate, and so lacks some updates: by stage, what all of
     them would change."""
 
     model = Result["Model"]("unit.model", Fact.MODEL)
-    recipe = Result["Recipe"]("unit.recipe", Fact.MODEL)
+    optimizer = Result["StaticOptimizer"]("unit.optimizer", Fact.MODEL)
     """What the program was captured from. An imported one has neither."""
     num_stages = Result[int]("unit.num_stages", Fact.STAGES, lambda: 1)
     weight_stages = Result[dict[str, tuple[int, ...]]]("unit.weight_stages", Fact.STAGES, dict)

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 import paddle
 
-from paddle_pp_passes.ir.pir_types import Block as Block
+from paddle_pp_passes.ir.pir_types import OpBlock as OpBlock
 from paddle_pp_passes.ir.pir_types import Operation as Operation
 from paddle_pp_passes.ir.pir_types import Program as Program
 from paddle_pp_passes.ir.pir_types import Value as Value

@@ -1,4 +1,4 @@
-"""A model as a row of segments, its layers and what lies between them, with the costs of each."""
+"""A model as a chain of slabs, its layers and what lies between them, with the costs of each."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ Floats = NDArray[np.float64]
 
 
 class Figures(NamedTuple):
-    """For one micro-batch. Each field has a number for each segment."""
+    """For one micro-batch. Each field has a number for each slab."""
 
     f_seconds: Floats
     i_seconds: Floats
@@ -63,15 +63,15 @@ class Profile:
         first = self._samples[sizes[0]]
         self._sources, layers = _deepened(first.layers, more_layers)
         self.layers = layers
-        """For each segment, its position among the layers that can be recomputed, or None."""
+        """For each slab, its position among the layers that can be recomputed, or None."""
         self.num_layers = first.num_layers + more_layers
         self.most_stages = first.most_stages * len(layers) // len(first.layers)
         self.cost_model = CostModel(first.plain)
 
         costs, keys = WeightCosts(first.plain), defaultdict(list)
-        for key, segments in first.plain.weight_stages.items():
-            keys[segments].append(key)
-        own_keys = [keys.pop((segment,), []) for segment in range(len(first.layers))]
+        for key, slabs in first.plain.weight_stages.items():
+            keys[slabs].append(key)
+        own_keys = [keys.pop((slab,), []) for slab in range(len(first.layers))]
         own = list(map(costs.of, own_keys))
         self._own_weights = np.array(own)[self._sources]
         self._tied = [(np.isin(self._sources, at), costs.of(group)) for at, group in keys.items()]
@@ -92,14 +92,14 @@ class Profile:
         return len(self._samples) > 1 or size in self._samples
 
     def weights_of(self, shares: Floats) -> Floats:
-        """The fields of `WeightBytes` for ranks that have these shares of the segments, by row."""
+        """The fields of `WeightBytes` for ranks that have these shares of the slabs, by row."""
         nbytes: Floats = shares @ self._own_weights
         for users, weights in self._tied:
             nbytes += np.outer(shares[:, users].max(axis=1), weights)
         return nbytes
 
     def savings(self, size: int, granularity: Granularity) -> Floats:
-        """The activations that recomputing each segment frees."""
+        """The activations that recomputing each slab frees."""
         return self.figures(size, None).kept_bytes - self.figures(size, granularity).kept_bytes
 
     def _least(self, size: int) -> tuple[float, float, float, float]:
@@ -128,26 +128,26 @@ def _exchanged_bytes(unit: Unit, model: CostModel) -> float:
 
 
 def _deepened(layers: list[int | None], more: int) -> tuple[list[int], list[int | None]]:
-    """Repeat the second layer's segments. Returns each new segment's original, and its layer."""
+    """Repeat the second layer's slabs. Returns each new slab's original, and its layer."""
     if not more:
         return list(range(len(layers))), layers
     start, stop = layers.index(1), layers.index(2)
     pairs = [
-        *((segment, 0) for segment in range(start)),
-        *((segment, shift) for shift in range(more + 1) for segment in range(start, stop)),
-        *((segment, more) for segment in range(stop, len(layers))),
+        *((slab, 0) for slab in range(start)),
+        *((slab, shift) for shift in range(more + 1) for slab in range(start, stop)),
+        *((slab, more) for slab in range(stop, len(layers))),
     ]
-    shifted = [None if (at := layers[segment]) is None else at + shift for segment, shift in pairs]
-    return [segment for segment, _ in pairs], shifted
+    shifted = [None if (at := layers[slab]) is None else at + shift for slab, shift in pairs]
+    return [slab for slab, _ in pairs], shifted
 
 
-class _Segments(NamedTuple):
+class _Slabs(NamedTuple):
     layers: list[int | None]
     num_layers: int
     most_stages: int
 
 
-_SEGMENTS = Result[_Segments]("segments")
+_SLABS = Result[_Slabs]("slabs")
 
 
 class _CutAtLayers(Pass):
@@ -155,7 +155,7 @@ class _CutAtLayers(Pass):
 
     name: ClassVar[str] = "pp_cut_at_layers"
     requires = (Fact.MODEL, Fact.GRADIENTS)
-    provides = (Fact.STAGES, _SEGMENTS)
+    provides = (Fact.STAGES, _SLABS)
 
     recompute: Recompute
     """Says what the layers are."""
@@ -171,11 +171,11 @@ class _CutAtLayers(Pass):
         cuts = [int(point) for point in points if owners[point - 1] != owners[point]]
         cut_at(unit, forward, cuts)
         layers = [owners[start] for start in (0, *cuts)]
-        unit.put(_SEGMENTS, _Segments(layers, len(positions), len(points) + 1))
+        unit.put(_SLABS, _Slabs(layers, len(positions), len(points) + 1))
 
 
 class _Sample:
-    """The model at one micro-batch size, with a stage for each segment. It must recompute."""
+    """The model at one micro-batch size, with a stage for each slab. It must recompute."""
 
     def __init__(self, compiler: Compiler) -> None:
         on_the_graph, _, _ = split_at(compiler.passes, Fact.SCHEDULE)
@@ -183,7 +183,7 @@ class _Sample:
         (self._recompute,) = (each for each in later if isinstance(each, Recompute))
         self._later = [each for each in later if each is not self._recompute]
         self._unit = compiler.run([*early, _CutAtLayers(recompute=self._recompute)])
-        self.layers, self.num_layers, self.most_stages = self._unit.get(_SEGMENTS)
+        self.layers, self.num_layers, self.most_stages = self._unit.get(_SLABS)
         self.bucket_limit = compiler.options.max_memory_size
         self.plain = self._finished([])
         self.figures = functools.cache(self._figures)
@@ -205,12 +205,12 @@ class _Sample:
         return np.array([_row(each, overhead) for each in StageProfiler(unit).all_figures()]).T
 
 
-def _row(segment: StageFigures, overhead: float) -> list[float]:
-    """Leaves out what segments pay only once when they share a stage: a job's overhead, and a
+def _row(slab: StageFigures, overhead: float) -> list[float]:
+    """Leaves out what slabs pay only once when they share a stage: a job's overhead, and a
     value that two of them keep."""
-    f, i, w, _ = jobs = segment.jobs
+    f, i, w, _ = jobs = slab.jobs
     return [
         *(max(0.0, job.seconds - overhead) for job in (f, i, w)),
-        *(f.left_bytes - segment.doubled_bytes, -w.left_bytes, jobs.transient_bytes),
-        *(segment.received_bytes, segment.feed_bytes),
+        *(f.left_bytes - slab.doubled_bytes, -w.left_bytes, jobs.transient_bytes),
+        *(slab.received_bytes, slab.feed_bytes),
     ]

@@ -15,7 +15,7 @@ from paddle_pp_passes.planner.layout import Granularity, Layout, variants
 from paddle_pp_passes.planner.profile import Floats, Profile
 from paddle_pp_passes.planner.room import Room
 from paddle_pp_passes.planner.stages import Recomputed, Stages
-from paddle_pp_passes.schedule.layout import MAX_FORWARDS, MAX_STAGES
+from paddle_pp_passes.schedule.stages import MAX_FORWARDS, MAX_STAGES
 
 # Recomputation is chosen to make room for these shares of the micro-batches that fill the pipeline.
 _DEPTHS = (1.0, 0.5, 0.0)
@@ -123,10 +123,10 @@ class _Trial:
             excesses = self._excess(stages, depth) / self._in_flight(depth)
             for rank in np.flatnonzero(excesses > 0):
                 shares, excess = stages.shares[rank], excesses[rank]
-                for segment in useful[shares[useful] > 0]:
-                    if excess > 0 and (layer := layers[segment]) not in (None, *before):
+                for slab in useful[shares[useful] > 0]:
+                    if excess > 0 and (layer := layers[slab]) not in (None, *before):
                         chosen.add(layer)
-                        excess -= shares[segment] * saving[segment]
+                        excess -= shares[slab] * saving[slab]
             if chosen == before:
                 break
         spared = tuple(sorted(set(range(self._profile.num_layers)) - chosen))

@@ -13,7 +13,7 @@ from paddle_pp_passes.analysis.cost.job_hardware import hardware_for
 from paddle_pp_passes.analysis.cost.step_time import StepTime
 from paddle_pp_passes.analysis.memory import MemoryReport
 from paddle_pp_passes.compiler import Compiler
-from paddle_pp_passes.compiler.prediction import predict
+from paddle_pp_passes.compiler.estimate import estimate_step
 from paddle_pp_passes.errors import CompileError, ConfigError, MemoryLimitError
 from paddle_pp_passes.garbage import without_collection
 from paddle_pp_passes.hardware import Hardware
@@ -59,7 +59,7 @@ class Candidate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Ranking:
     candidates: tuple[Candidate, ...]
     """Those that fit, the fastest first."""
     hardware: Hardware
@@ -72,7 +72,7 @@ def plan_job(
     *,
     top: int | None = None,
     progress: Progress = lambda *_: None,
-) -> Plan:
+) -> Ranking:
     """The `top` fastest layouts, each with other degrees. Raises if none fits.
 
     `memory_limit` bounds the tensors. Without it, all that a rank reserves must fit its device.
@@ -105,7 +105,7 @@ class _Search:
         self._room = Room.of(limit, self._hardware)
         self._least_compiled = top or max(1, _COMPILED_LAYERS // len(model.block_names()))
 
-    def run(self) -> Plan:
+    def run(self) -> Ranking:
         forecasts: dict[Layout, Forecast] = {}
         for degree in self._degrees:
             if self._is_worth_a_profile(degree, forecasts):
@@ -124,7 +124,7 @@ class _Search:
         fitting = sorted(filter(self._fits, compiled), key=lambda each: each.step.seconds)
         if not fitting:
             raise self._does_not_fit(min(compiled, key=self._needed))
-        return Plan(tuple(fitting), self._hardware)
+        return Ranking(tuple(fitting), self._hardware)
 
     def _does_not_fit(self, nearest: Candidate) -> MemoryLimitError:
         room, advice = format_bytes(self._room.nbytes), "Allow that much, or use more devices"
@@ -247,7 +247,7 @@ class _Search:
 
     def _compile(self, layout: Layout, limit: int) -> Candidate:
         config = layout.applied_to(self._config, limit)
-        memory, step, mfu, _ = predict(self._compiler(config))
+        memory, step, mfu, _ = estimate_step(self._compiler(config))
         layers = self._profiles[layout.mp_degree].num_layers - len(layout.spared_layers)
         recomputed = layers if layout.granularity else 0
         return Candidate(layout, config, step, mfu, memory, recomputed)

@@ -1,4 +1,4 @@
-"""A profile cut into the stages of a layout, as if a segment could be cut anywhere."""
+"""A profile cut into the stages of a layout, as if a slab could be cut anywhere."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from paddle_pp_passes.analysis.cost.weight_costs import WeightBytes
 from paddle_pp_passes.planner.layout import Granularity, Layout
 from paddle_pp_passes.planner.profile import Figures, Profile
 from paddle_pp_passes.schedule.auto.fitting import JobCost, Option, StageCost, least_makespan
-from paddle_pp_passes.schedule.layout import stages_by_rank, v_placement
+from paddle_pp_passes.schedule.stages import stages_by_rank, v_placement
 
 
 class Recomputed(NamedTuple):
@@ -45,7 +45,7 @@ class Stages:
         times = np.linspace(0, ends[-1], len(self._placement) + 1)
         edges = np.interp(times, ends, np.arange(len(ends)))
         self._by_stage = np.diff(np.clip(edges[:, None] - np.arange(len(ends) - 1), 0, 1), axis=0)
-        # A cut within a segment passes about as much as the nearest one between two.
+        # A cut within a slab passes about as much as the nearest one between two.
         nearest = np.clip(edges[1:-1].round(), 1, len(ends) - 2).astype(int)
         self._crossing = figures.received_bytes[nearest].tolist()
         by_rank = stages_by_rank(self._placement)
@@ -53,7 +53,7 @@ class Stages:
         self.seconds = float(ends[-1])
         """Of one micro-batch on all stages."""
         self.shares = self._by_stage[by_rank].sum(axis=1)
-        """For each rank, its share of each segment."""
+        """For each rank, its share of each slab."""
         weights = profile.weights_of(self.shares)
         self.weights = WeightBytes(*weights.T)
         """Each field has a number for each rank."""

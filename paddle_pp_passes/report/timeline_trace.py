@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from paddle_pp_passes.report.job_style import by_start, group_of
 from paddle_pp_passes.schedule import Action, Kind, Timeline, other_end
 
-Event = dict[str, Any]
+TraceEvent = dict[str, Any]
 
 # A cost model's unnamed unit is shown as a millisecond.
 _NANOSECONDS = {"s": 1e9, "ms": 1e6, "us": 1e3, "": 1e6}
@@ -28,7 +28,7 @@ class _Slice(NamedTuple):
 def chrome_trace(timeline: Timeline) -> dict[str, Any]:
     zero, scale = timeline.start, _NANOSECONDS[timeline.unit]
     slices = list(_slices(timeline, zero, scale))
-    events: list[Event] = []
+    events: list[TraceEvent] = []
     for rank in range(len(timeline.ranks)):
         about = {"ph": "M", "pid": rank, "tid": 0}
         events.append({**about, "name": "process_name", "args": {"name": f"rank {rank}"}})
@@ -55,7 +55,7 @@ def _slices(timeline: Timeline, zero: float, scale: float) -> Iterator[_Slice]:
             yield _Slice(span.job, rank, track, start, end)
 
 
-def _job_event(piece: _Slice) -> Event:
+def _job_event(piece: _Slice) -> TraceEvent:
     job = piece.job
     return {
         "ph": "X",
@@ -90,7 +90,7 @@ def _messages(slices: list[_Slice]) -> Iterator[tuple[_Slice, _Slice]]:
         yield from (pair for pair in pairs if pair[0].rank != pair[1].rank)
 
 
-def _arrow(number: int, source: _Slice, target: _Slice) -> list[Event]:
+def _arrow(number: int, source: _Slice, target: _Slice) -> list[TraceEvent]:
     # Each end must lie inside its slice, in the order of time. A receive may start waiting
     # before its send starts, and a send may return after its receive does.
     leaves = max(source.start, min(source.end, target.end) - 1)

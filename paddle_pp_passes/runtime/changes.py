@@ -34,7 +34,7 @@ class SettingsWatch:
         self._members = self._find_members()
         self._buffers = [(each, dict(each._buffers)) for each in self._layers if each._buffers]
         self._compiled = self._read()
-        self._guards, self._recipe = unit.get(GUARDS), unit.recipe
+        self._guards, self._optimizer = unit.get(GUARDS), unit.optimizer
 
     def changed(self) -> list[int]:
         """All settings if any is not as it was, and else none."""
@@ -44,7 +44,7 @@ class SettingsWatch:
                 "Pipeline was made; make a new optimizer and a new Pipeline"
             )
         self.take_assigned_buffers()
-        holds = [self._guards.hold(), self._recipe.is_current()]
+        holds = [self._guards.hold(), self._optimizer.is_current()]
         return [] if (now := self._read()) == self._compiled and all(holds) else [*now, *holds]
 
     def forward_key(self) -> tuple[int, ...]:

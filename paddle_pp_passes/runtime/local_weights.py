@@ -23,7 +23,7 @@ class LocalWeights:
         self._holders: dict[str, list[tuple[StateStore, State]]] = defaultdict(list)
         for store in training.stores(complete=False).values():
             for each in store.states.values():
-                if each.kind is StateKind.WEIGHT and unit.recipe.trains(key := str(each.key)):
+                if each.kind is StateKind.WEIGHT and unit.optimizer.trains(key := str(each.key)):
                     # Equal names mean equal elements, on any rank and in any compile.
                     part = zlib.crc32(repr(Part.of(each, unit.process)).encode())
                     is_whole = each.type == unit.model.weights[key].full_type

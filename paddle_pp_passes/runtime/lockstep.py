@@ -70,7 +70,7 @@ class Lockstep:
             refusal is not None,
             _CALLS.index(call),
             self._runner.state.steps_done,
-            unit.recipe.learning_rate() if call == "step" else 0,
+            unit.optimizer.learning_rate() if call == "step" else 0,
             zlib.crc32(repr(changes).encode()),
         )
         digests = self._digests(unit, feeds)
@@ -163,14 +163,14 @@ def fingerprint(unit: Unit) -> dict[str, object]:
         "input_spec": model.signature.describe(),
         "ignore_index": model.signature.ignore_index,
         "the digest of the weights' shapes": digest(
-            [(key, w.full_type, unit.recipe.trains(key)) for key, w in model.weights.items()]
+            [(key, w.full_type, unit.optimizer.trains(key)) for key, w in model.weights.items()]
         ),
         "the digest of the schedule": digest(unit.schedule.rows),
         "the digest of the forward ops": digest(
             [[op.name() for op in ops.ops_of(subprogram.program)] for subprogram in forward]
         ),
-        "the learning rate": unit.recipe.learning_rate(),
-        **unit.recipe.describe(model),
+        "the learning rate": unit.optimizer.learning_rate(),
+        **unit.optimizer.describe(model),
     }
 
 

@@ -9,7 +9,7 @@ from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.runtime.device import device_for
 from paddle_pp_passes.runtime.executor import in_program_order
 from paddle_pp_passes.runtime.states import StateStore
-from paddle_pp_passes.runtime.step import Outcome, Step
+from paddle_pp_passes.runtime.step import Step, StepResult
 from paddle_pp_passes.runtime.step_inputs import Feeds
 from paddle_pp_passes.runtime.training_state import TrainingState
 from paddle_pp_passes.runtime.transport.in_process import LocalRanks
@@ -43,7 +43,7 @@ class Runner:
             if not self.state.refusal:
                 step.end()
 
-    def run(self, unit: Unit, feeds: Feeds, *, update: bool = True) -> Outcome:
+    def run(self, unit: Unit, feeds: Feeds, *, update: bool = True) -> StepResult:
         """A whole step, on which the ranks have agreed before."""
         with self.feed(unit, feeds) as step:
             outcome = step.run_to_totals()

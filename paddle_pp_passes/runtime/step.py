@@ -28,7 +28,7 @@ from paddle_pp_passes.runtime.transport.in_process import LocalRanks, LocalTrans
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     totals: dict[str, float]
     """The loss, the gradient norm and the metrics."""
     count: float
@@ -78,15 +78,15 @@ class Step:
             if name in store.states
         ]
 
-    def run_to_totals(self) -> Outcome:
+    def run_to_totals(self) -> StepResult:
         """The gradients then stay, until `update` or `drop_gradients`."""
         results: dict[str, list[np.ndarray]] = {}
         self._on_each_rank(lambda executor: results.update(executor.run_to_totals(self._feeds)))
         metrics, store = self._unit.metrics, next(iter(self._stores.values()))
         numbers = store.read(totals.final(metrics).name).tolist()
-        return Outcome(*totals.read(metrics, numbers), results)
+        return StepResult(*totals.read(metrics, numbers), results)
 
-    def update(self, outcome: Outcome) -> None:
+    def update(self, outcome: StepResult) -> None:
         """Let the step count, if it is finite."""
         if outcome.is_finite and self._unit.training:
             self._on_each_rank(Executor.update)

@@ -85,8 +85,8 @@ class StepInputs:
 
 def _controls(unit: Unit) -> dict[str, float]:
     """The numbers that the updates take from the optimizer in each step."""
-    found = {state.LEARNING_RATE: unit.recipe.learning_rate()}
-    for key, numbers in unit.recipe.multipliers().items():
+    found = {state.LEARNING_RATE: unit.optimizer.learning_rate()}
+    for key, numbers in unit.optimizer.multipliers().items():
         names = (state.slot_name(key, slot) for slot in state.MULTIPLIER_SLOTS)
         found.update(zip(names, numbers, strict=True))
     return found

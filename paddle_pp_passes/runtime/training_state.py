@@ -102,11 +102,11 @@ class TrainingState:
         model = self.unit.model
         for slot in (each for each in states if each.kind is StateKind.OPTIMIZER):
             weight = model.weights[str(slot.key)]
-            earlier = self.unit.recipe.existing_slot(weight, str(slot.slot))
+            earlier = self.unit.optimizer.existing_slot(weight, str(slot.slot))
             if earlier is not None:
                 part = Part.of(slot, self.unit.process)
                 store.write(slot.name, part.cut(np.asarray(earlier)))
-            elif slot.slot == reached.SLOT and self.unit.recipe.has_had_gradient(weight):
+            elif slot.slot == reached.SLOT and self.unit.optimizer.has_had_gradient(weight):
                 store.fill(slot.name, 1)
 
     def add_evaluation_state(self, unit: Unit, rank: int, store: StateStore) -> None:

@@ -19,7 +19,6 @@ from paddle_pp_passes.schedule.catalog import (
 from paddle_pp_passes.schedule.costs import Costs
 from paddle_pp_passes.schedule.csv_format import read_csv, write_csv
 from paddle_pp_passes.schedule.generators import forward_only
-from paddle_pp_passes.schedule.layout import looped_placement, v_placement
 from paddle_pp_passes.schedule.lowering import (
     add_reduce_grad,
     add_send_recv,
@@ -30,6 +29,7 @@ from paddle_pp_passes.schedule.lowering import (
     other_end,
 )
 from paddle_pp_passes.schedule.simulation import Simulation, simulate
+from paddle_pp_passes.schedule.stages import looped_placement, v_placement
 from paddle_pp_passes.schedule.timeline import Span, Timeline
 from paddle_pp_passes.schedule.validation import validate
 

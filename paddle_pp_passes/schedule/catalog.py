@@ -16,7 +16,7 @@ from paddle_pp_passes.schedule.auto import search
 from paddle_pp_passes.schedule.costs import Costs
 from paddle_pp_passes.schedule.csv_format import read_csv
 from paddle_pp_passes.schedule.files import PathLike
-from paddle_pp_passes.schedule.layout import check_count, check_sizes, v_placement
+from paddle_pp_passes.schedule.stages import check_count, check_sizes, v_placement
 from paddle_pp_passes.schedule.validation import validate
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from paddle_pp_passes.errors import ScheduleError
 from paddle_pp_passes.schedule.costs import Costs
 from paddle_pp_passes.schedule.files import PathLike, read_text
-from paddle_pp_passes.schedule.layout import check_count
+from paddle_pp_passes.schedule.stages import check_count
 
 _SIZES = ("ranks", "microbatches", "stages_per_rank")
 _PER_STAGE = ("f", "i", "w", "b", "act", "w_keep")

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
 from paddle_pp_passes.schedule.actions import Action, B, Cell, F, I, Kind, Overlap, Schedule, W
-from paddle_pp_passes.schedule.layout import check_sizes, count_ranks
+from paddle_pp_passes.schedule.stages import check_sizes, count_ranks
 
 RowGenerator = Callable[[int, int, int, int], list[Cell]]  # rank, ranks, micro-batches, chunks
 

@@ -21,7 +21,7 @@ from paddle_pp_passes.schedule.actions import (
     W,
     parts,
 )
-from paddle_pp_passes.schedule.layout import check_count
+from paddle_pp_passes.schedule.stages import check_count
 from paddle_pp_passes.schedule.validation import transfers_of, validate
 
 # A transfer's kind -> the kind at the other end, and the step to that end's stage.

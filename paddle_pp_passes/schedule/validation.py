@@ -24,7 +24,7 @@ from paddle_pp_passes.schedule.actions import (
     parts,
 )
 from paddle_pp_passes.schedule.costs import Costs
-from paddle_pp_passes.schedule.layout import check_sizes
+from paddle_pp_passes.schedule.stages import check_sizes
 from paddle_pp_passes.schedule.timing import earliest_times
 
 Locate = Callable[[int, int], str]  # (rank, index of a cell in its row) -> words for the user

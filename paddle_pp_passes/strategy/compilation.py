@@ -29,13 +29,13 @@ from paddle_pp_passes.ir.values import Operation, Program, Value
 from paddle_pp_passes.paddle_internals.patching import Patch, applied, around
 from paddle_pp_passes.passes import run_passes
 from paddle_pp_passes.passes.backend import backend_for
-from paddle_pp_passes.passes.imported.pipeline import Pipeline
+from paddle_pp_passes.passes.imported.pipeline import PipelinePass
 from paddle_pp_passes.schedule import canonical_name, looped_placement
-from paddle_pp_passes.schedule.layout import Placement
+from paddle_pp_passes.schedule.stages import StagePlacement
 from paddle_pp_passes.strategy import hops, own_rules, settings
 from paddle_pp_passes.strategy.kernels import mend_kernels
 from paddle_pp_passes.strategy.meshes import Route, find_route
-from paddle_pp_passes.strategy.placement import misplaced, placements_for, visits_of
+from paddle_pp_passes.strategy.stage_placement import misplaced, placements_for, visits_of
 from paddle_pp_passes.strategy.stages import label_stages
 from paddle_pp_passes.targets.registry import target_of
 
@@ -59,7 +59,7 @@ _RESULT = "@result"
 class Compiled:
     unit: Unit
     """It has this rank's plan alone, or none if the rank has no ops."""
-    passes: Pipeline
+    passes: PipelinePass
     results: tuple[int, ...]
     """Which of the mode's results this rank computes."""
     num_results: int
@@ -164,7 +164,7 @@ def _take_results(program: Program) -> dict[int, Value]:
 
 class _StageFinder:
     def __init__(self, strategy: Any, startup: Program, *, training: bool) -> None:
-        self.placement: Placement = (0,)
+        self.placement: StagePlacement = (0,)
         self.route = Route((), ())
         self.hops: list[hops.Hop] = []
         self._strategy = strategy
@@ -198,13 +198,13 @@ class _StageFinder:
         self.route = find_route(all_ops)
         self.placement = self._choose_placement()
         label_stages(all_ops, self.route, self.placement, self._strategy.pipeline.vpp_seg_method)
-        self.hops = hops.plan_hops(program, self.route, self.placement)
+        self.hops = hops.find_hops(program, self.route, self.placement)
 
-    def _placements(self, ranks: int) -> list[Placement]:
+    def _placements(self, ranks: int) -> list[StagePlacement]:
         mode = settings.schedule_mode(self._strategy)
         return placements_for(mode, ranks, settings.vpp_degree(self._strategy))
 
-    def _choose_placement(self) -> Placement:
+    def _choose_placement(self) -> StagePlacement:
         visits, ranks = self.route.visits or (0,), max(1, len(self.route.meshes))
         mode, declared = settings.schedule_mode(self._strategy), self._strategy.pipeline.pp_degree
         if declared not in (1, ranks):

@@ -14,12 +14,12 @@ import numpy as np
 import paddle
 
 from paddle_pp_passes.errors import DataError
-from paddle_pp_passes.frontend.terms import Over, Source, Terms
+from paddle_pp_passes.frontend.terms import Dependence, Over, Terms
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.step import state, step_count
 from paddle_pp_passes.ir.values import Operation, Program, Value, dtype_name, users, value_id
 from paddle_pp_passes.runtime.transport.peers import Peers
-from paddle_pp_passes.strategy.gathering import gather, layout_of
+from paddle_pp_passes.strategy.gathering import dist_attr_of, gather
 
 _MOVES = ("dist_op.reshard", "dist_op.shard_tensor")
 _Arrays = dict[str, np.ndarray]
@@ -40,7 +40,7 @@ class Shares:
         buffers = step_count.constant_buffers(program, buffers)
         terms = _Terms(program, "", buffers, None)
         for value, over, count in {value_id(t.value): t for t in terms.of(loss)}.values():
-            if over is not Over.COUNT or count is None or Source.MODEL in terms.source(count):
+            if over is not Over.COUNT or count is None or Dependence.MODEL in terms.source(count):
                 continue
             name, readers = f"{step_count.FEED}_{len(self.counters)}", users(value)
             self.counters[name] = _on_one_device(step_count.counter(count, buffers))
@@ -76,18 +76,20 @@ class Shares:
         if feed is not None:
             array = np.array(feed)
             own = np.stack(np.split(array, count) if array.ndim else [array] * count)
-        layout = layout_of(spec.mesh, [-1, *spec.dims_mapping]) if hasattr(spec, "mesh") else None
-        if (whole := gather(peers, own, layout)) is None:
+        dist_attr = (
+            dist_attr_of(spec.mesh, [-1, *spec.dims_mapping]) if hasattr(spec, "mesh") else None
+        )
+        if (whole := gather(peers, own, dist_attr)) is None:
             raise DataError(f"the loss counts the labels in {name}, and a rank lacks its part")
         return whole
 
 
 class _Terms(Terms):
-    def _source_of(self, op: Operation, labels: str, buffers: Collection[str]) -> Source:
+    def _source_of(self, op: Operation, labels: str, buffers: Collection[str]) -> Dependence:
         """A number that the script changes is fed too, but is the same in all micro-batches."""
         feed = ops.feed_name(op) or ""
         is_number = feed.rstrip(string.digits) == state.number_name(0).removesuffix("0")
-        return Source.NOTHING if is_number else super()._source_of(op, labels, buffers)
+        return Dependence.NOTHING if is_number else super()._source_of(op, labels, buffers)
 
 
 def _on_one_device(counter: step_count.Counter) -> step_count.Counter:

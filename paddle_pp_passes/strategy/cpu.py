@@ -16,7 +16,7 @@ from paddle_pp_passes.runtime.transport.gloo_groups import join_group
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.strategy.compilation import ENGINE, on_cpu
 from paddle_pp_passes.strategy.engine import sessions_of
-from paddle_pp_passes.strategy.gathering import gather, layout_of
+from paddle_pp_passes.strategy.gathering import dist_attr_of, gather
 from paddle_pp_passes.strategy.session import TIMEOUT
 
 
@@ -49,7 +49,7 @@ def _init_pir(original: Callable[..., None], helper: Any, program: Any, place: A
     own = {value.name for value in program.global_block().all_parameters()}
     for tensor, value in zip(*helper.concrete_program.parameters, strict=True):
         if found := helper._all_params_dist_attr.get(value.name):
-            part = _own_part(tensor, layout_of(*found))
+            part = _own_part(tensor, dist_attr_of(*found))
         else:  # It meets no distributed tensor itself.
             part = tensor.get_tensor() if tensor.is_dense() and tensor._is_initialized() else None
         if part is not None and value.name in own:
@@ -61,7 +61,7 @@ def _own_part(tensor: Any, wanted: dict[str, list[int]]) -> Any:
     is_here = paddle.distributed.get_rank() in wanted["process_group"]
     if tensor.is_dist():
         cuts = {p.get_dim(): axis for axis, p in enumerate(tensor.placements) if p.is_shard()}
-        held = layout_of(tensor.process_mesh, [cuts.get(dim, -1) for dim in range(tensor.ndim)])
+        held = dist_attr_of(tensor.process_mesh, [cuts.get(dim, -1) for dim in range(tensor.ndim)])
         if held == wanted:
             return tensor._local_value().get_tensor() if tensor._is_initialized() else None
         # Paddle has given it to another mesh. Under `LazyGuard`, the startup program makes it.

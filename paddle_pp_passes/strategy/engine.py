@@ -21,9 +21,9 @@ from paddle_pp_passes.strategy.agreement import failing_together, on_any_rank
 from paddle_pp_passes.strategy.compilation import ENGINE, compile_mode, on_cpu
 from paddle_pp_passes.strategy.core_plan import to_core_plan
 from paddle_pp_passes.strategy.gradient_hooks import refuse_late_registration
-from paddle_pp_passes.strategy.optimizer import Update
+from paddle_pp_passes.strategy.optimizer import EngineUpdate
 from paddle_pp_passes.strategy.session import TIMEOUT, Session
-from paddle_pp_passes.strategy.weights import Weights, initialize_lazy
+from paddle_pp_passes.strategy.weights import EngineWeights, initialize_lazy
 
 TRACING = "paddle.distributed.auto_parallel.static.helper:ProgramHelper.build_program"
 _DIST_MODEL = "paddle.distributed.auto_parallel.api:DistModel"
@@ -38,7 +38,7 @@ class _Kept:
     """What an engine's compiles share."""
 
     def __init__(self, engine: Any) -> None:
-        self.history, self.weights, self.peers = History(), Weights(), Peers(TIMEOUT)
+        self.history, self.weights, self.peers = History(), EngineWeights(), Peers(TIMEOUT)
         self.optimizer = engine._optimizer
         """Before Paddle wraps it for mixed precision."""
         self.names: Any = None
@@ -112,13 +112,15 @@ def _parallel_pir(original: _Original, engine: Any, mode: str) -> None:
 
 
 @contextmanager
-def _building_update(engine: Any, kept: _Kept) -> Iterator[Update]:
+def _building_update(engine: Any, kept: _Kept) -> Iterator[EngineUpdate]:
     """A later compile gives the optimizer's state the same names, and so goes on from it."""
     tensors, values = engine.concrete_program.parameters
     by_name = {value.name: tensor for tensor, value in zip(tensors, values, strict=True)}
     engine._optimizer, amp = kept.optimizer, engine._strategy.amp
     engine._parameter_name_list = [name for name in by_name if not by_name[name].stop_gradient]
-    update = Update(kept.optimizer, by_name, scales_loss=amp.enable and amp.dtype != "bfloat16")
+    update = EngineUpdate(
+        kept.optimizer, by_name, scales_loss=amp.enable and amp.dtype != "bfloat16"
+    )
     kept.names = kept.names or copy.deepcopy(unique_name.generator)
     with unique_name.guard(names := copy.deepcopy(kept.names)), update.building():
         yield update

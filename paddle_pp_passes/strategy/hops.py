@@ -41,7 +41,7 @@ def separate_transfers(program: Program) -> None:
     ReshardPasses.fold_reshard_pass(program)
 
 
-def plan_hops(program: Program, route: Route, placement: Sequence[int]) -> list[Hop]:
+def find_hops(program: Program, route: Route, placement: Sequence[int]) -> list[Hop]:
     """Relay what skips stages, as `pp_transfer` does. Returns all hops, in program order."""
     with builder.editing(program):
         for op in _transfers(program, route):

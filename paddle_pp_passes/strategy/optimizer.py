@@ -79,7 +79,7 @@ def _validate_opt(original: Callable[..., Any], optimizer: Any) -> Any:
     return original(optimizer)
 
 
-class Update:
+class EngineUpdate:
     """The update of one engine's training program."""
 
     def __init__(self, optimizer: Any, parameters: Mapping[str, Any], *, scales_loss: bool) -> None:

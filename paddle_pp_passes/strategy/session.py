@@ -29,7 +29,7 @@ from paddle_pp_passes.runtime.step_inputs import Feeds
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.strategy.agreement import on_any_rank
 from paddle_pp_passes.strategy.compilation import Compiled
-from paddle_pp_passes.strategy.optimizer import Update
+from paddle_pp_passes.strategy.optimizer import EngineUpdate
 from paddle_pp_passes.strategy.tracing import Forward
 
 TIMEOUT = PipelineOptions().timeout
@@ -40,7 +40,7 @@ class Session:
     """One mode of one engine. The weights are Paddle's, in its global scope."""
 
     def __init__(
-        self, compiled: Compiled, update: Update | None, forward: Forward, peers: Peers
+        self, compiled: Compiled, update: EngineUpdate | None, forward: Forward, peers: Peers
     ) -> None:
         self.compiled = compiled
         self._update, self._forward, self._peers = update, forward, peers

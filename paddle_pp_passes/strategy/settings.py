@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.options import parse_options
-from paddle_pp_passes.passes.imported.pipeline import Pipeline
+from paddle_pp_passes.passes.imported.pipeline import PipelinePass
 
 
 def schedule_mode(strategy: Any) -> str:
@@ -24,7 +24,7 @@ def vpp_degree(strategy: Any) -> int:
     return degree
 
 
-def pipeline_pass(strategy: Any, **options: object) -> Pipeline:
+def pipeline_pass(strategy: Any, **options: object) -> PipelinePass:
     """The pass for the engine's `strategy`, with `options` added."""
     pipeline, merge, fusion = strategy.pipeline, strategy.gradient_merge, strategy.dp_optimization
     options |= {"schedule_mode": schedule_mode(strategy), "accumulate_steps": 1}
@@ -48,4 +48,4 @@ def pipeline_pass(strategy: Any, **options: object) -> Pipeline:
     fuses = fusion.enable and fusion.fuse_all_reduce_ops
     options["max_memory_size"] = f"{fusion.fuse_grad_size_in_MB}MiB" if fuses else 0
     options["overlap_reductions"] = fusion.overlap_comm_cacl
-    return parse_options(Pipeline, options, "strategy")
+    return parse_options(PipelinePass, options, "strategy")

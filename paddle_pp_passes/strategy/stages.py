@@ -76,13 +76,13 @@ class _Stages:
 
     def remember_forward(self, all_ops: Sequence[Operation]) -> None:
         """Note the forward stage of each activation, recomputed ones included."""
-        segments: dict[int, int] = {}
+        recomputed: dict[int, int] = {}
         for op in all_ops:
             stage = labels.stage(op) if labels.role(op) is Role.FORWARD else None
             if op.has_attr("bwd_recompute_id"):
-                stage = segments.get(op.int_attr("bwd_recompute_id"))
+                stage = recomputed.get(op.int_attr("bwd_recompute_id"))
             elif op.has_attr("fwd_recompute_id") and stage is not None:
-                segments[op.int_attr("fwd_recompute_id")] = stage
+                recomputed[op.int_attr("fwd_recompute_id")] = stage
             if stage is not None:
                 self._made_in |= dict.fromkeys(map(value_id, ops.outputs(op)), stage)
 

@@ -13,7 +13,7 @@ from paddle_pp_passes.runtime.changes import WeightWatch, noting_writes
 from paddle_pp_passes.runtime.transport.peers import Peers
 
 
-class Weights:
+class EngineWeights:
     """Those of one engine, in the order of their first use, which is the same on all ranks."""
 
     def __init__(self) -> None:

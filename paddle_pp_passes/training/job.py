@@ -11,7 +11,7 @@ import paddle
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.models import lora, registry
 from paddle_pp_passes.models.pretrained import Pretrained, families
-from paddle_pp_passes.models.pretrained.family import Family
+from paddle_pp_passes.models.pretrained.family import ModelFamily
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.paddle_internals.alone import as_only_process
 from paddle_pp_passes.training.data.datasets import first_sample
@@ -87,7 +87,7 @@ def adapt(config: JobConfig, model: paddle.nn.Layer) -> None:
     lora.add_adapters(model, scale=section.scale, **settings)
 
 
-def family_of(config: JobConfig, model: paddle.nn.Layer) -> Family:
+def family_of(config: JobConfig, model: paddle.nn.Layer) -> ModelFamily:
     """What a job's built-in or pretrained `model` is to `transformers`."""
     if config.Model.pretrained:
         return Pretrained(config.Model.pretrained).family

@@ -10,14 +10,14 @@ import numpy as np
 
 from paddle_pp_passes.analysis.memory import MemoryReport
 from paddle_pp_passes.compiler import Compiler
-from paddle_pp_passes.compiler.prediction import Prediction, predict
+from paddle_pp_passes.compiler.estimate import Estimate, estimate_step
 from paddle_pp_passes.frontend import nested
 from paddle_pp_passes.garbage import without_collection
 from paddle_pp_passes.ir.values import dtype_name
 from paddle_pp_passes.pipeline import Pipeline
 from paddle_pp_passes.runtime.device import device_for
 from paddle_pp_passes.runtime.launch import supervisor
-from paddle_pp_passes.runtime.launch.rank_process import Event, Report
+from paddle_pp_passes.runtime.launch.rank_process import RankEvent, Report
 from paddle_pp_passes.training.job import build_job
 from paddle_pp_passes.training.schema import JobConfig
 
@@ -29,9 +29,9 @@ class Measurement(NamedTuple):
 
 
 @without_collection()
-def predict_job(config: JobConfig) -> Prediction:
+def predict_job(config: JobConfig) -> Estimate:
     job = build_job(config, weights=False)
-    return predict(Compiler(job.model, job.optimizer, job.input_spec, job.options))
+    return estimate_step(Compiler(job.model, job.optimizer, job.input_spec, job.options))
 
 
 def estimate_job(config: JobConfig) -> MemoryReport:
@@ -43,7 +43,7 @@ def measure_job(config: JobConfig) -> dict[int, Measurement]:
     options, found = config.pipeline_options(), {}
     supervisor.check_machine(options.world_size, options.device)
 
-    def collect(event: Event) -> None:
+    def collect(event: RankEvent) -> None:
         if event["kind"] == "measured":
             found[event["rank"]] = Measurement(*event["bytes"])
 

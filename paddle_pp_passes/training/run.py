@@ -134,6 +134,6 @@ def prepare_inputs(config: JobConfig, show: Report) -> None:
     prepare_data(config, lambda text: show({"kind": "preparing", "text": text}))
 
 
-def _opening_event(request: RunRequest) -> rank_process.Event:
+def _opening_event(request: RunRequest) -> rank_process.RankEvent:
     resumed = request.resume_from and str(request.resume_from)
     return {"kind": "opened", "output": str(request.output), "resume_from": resumed}

@@ -35,14 +35,14 @@ def _built_in_model(name: str) -> str:
 
 # Far beyond any real model. More would take hours to build, or overflow a tensor's size.
 Depth = Annotated[Count, Field(le=10_000)]
-Size = Annotated[Count, Field(le=2**24)]
+Dimension = Annotated[Count, Field(le=2**24)]
 Interval = Annotated[
     Annotated[Integer, Field(ge=-1)] | Literal["epoch"], Field(union_mode="left_to_right")
 ]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Arguments = Annotated[dict[str, Any], BeforeValidator(infer_types)]
+FactoryArguments = Annotated[dict[str, Any], BeforeValidator(infer_types)]
 FactoryName = Annotated[str, Field(pattern=r"^.+:[\w.]+$")]
 
 
@@ -111,7 +111,7 @@ DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 
 
 class LoRASection(Section):
-    rank: Size = 8
+    rank: Dimension = 8
     alpha: Positive = 16.0
     dropout: Fraction = 0.0
     target_modules: (
@@ -139,17 +139,17 @@ class ModelSection(OptionSection):
     lora: Annotated[LoRASection | None, BeforeValidator(_switch)] = None
     tokenizer: str | None = None
     factory: FactoryName | None = None
-    args: Arguments = Field(default_factory=dict)
+    args: FactoryArguments = Field(default_factory=dict)
     input_spec: tuple[SampleSpec, ...] | None = None
 
-    vocab_size: Size = 256
-    vocab_size_divisible_unit: Size | None = None
-    hidden_size: Size = 256
+    vocab_size: Dimension = 256
+    vocab_size_divisible_unit: Dimension | None = None
+    hidden_size: Dimension = 256
     num_layers: Depth = 8
     num_attention_heads: Count = 4
     num_key_value_heads: Count | None = None
-    ffn_hidden_size: Size | None = None
-    max_position_embeddings: Size | None = None
+    ffn_hidden_size: Dimension | None = None
+    max_position_embeddings: Dimension | None = None
     rope_theta: Annotated[float, Field(gt=1)] | None = None
     tie_word_embeddings: bool | None = None
     initializer_range: Positive = 0.02
@@ -209,10 +209,10 @@ class DatasetSection(Section):
     columns: dict[str, str] = Field(default_factory=dict)
     encoding: str = "utf-8"
     chat_template: str | None = None
-    max_seq_len: Size | None = None
+    max_seq_len: Dimension | None = None
     packing: bool = False
     factory: FactoryName | None = None
-    args: Arguments = Field(default_factory=dict)
+    args: FactoryArguments = Field(default_factory=dict)
     split: Annotated[tuple[NonNegative, ...], Field(min_length=2, max_length=3)] | None = None
 
     @property

@@ -13,7 +13,7 @@ from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.values import type_of
 from paddle_pp_passes.passes.plan.verify import verify
-from paddle_pp_passes.targets.cuda.placement import placed
+from paddle_pp_passes.targets.cuda.argument_places import placed
 from tests.support.gpus import no_host_waits
 from tests.support.plans import gpu_unit, ops_in
 from tests.support.problems import MLP, SMALL_MLP, gpt_problem, vectors

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from paddle_pp_passes.analysis.cost.step_time import predict_step
+from paddle_pp_passes.analysis.cost.step_time import estimate_step_time
 from paddle_pp_passes.analysis.memory import estimate_memory
 from paddle_pp_passes.models.gpt import GPT, GPTConfig
 from tests.support.problems import tokens
@@ -17,7 +17,7 @@ JOB = {"microbatch_size": 4, "pp_degree": 2, "hardware": "cpu", "fused_kernels":
 def test_a_short_batch_gets_two_stages_per_rank_within_the_same_memory():
     chosen, single = (WIDE.compile(accumulate_steps=2, vpp_degree=n, **JOB) for n in (None, 1))
     assert (chosen.num_stages, single.num_stages) == (4, 2)
-    assert predict_step(chosen).seconds < 0.95 * predict_step(single).seconds
+    assert estimate_step_time(chosen).seconds < 0.95 * estimate_step_time(single).seconds
     assert estimate_memory(chosen).peak_bytes <= estimate_memory(single).peak_bytes
 
 

@@ -3,10 +3,10 @@
 import paddle
 import pytest
 
-from paddle_pp_passes.analysis.cost.step_time import predict_step
+from paddle_pp_passes.analysis.cost.step_time import estimate_step_time
 from paddle_pp_passes.analysis.memory import estimate_memory
 from paddle_pp_passes.compiler import Compiler
-from paddle_pp_passes.compiler.prediction import predict
+from paddle_pp_passes.compiler.estimate import estimate_step
 from paddle_pp_passes.options import PipelineOptions
 from tests.support.problems import SMALL_MLP, gpt_problem
 from tests.support.reference import clipped_adamw
@@ -35,6 +35,6 @@ def test_every_jobs_memory_and_the_step_are_those_of_the_plans(problem, make_opt
     usual = {"pp_degree": 2, "accumulate_steps": 4, "schedule_mode": "1F1B"}
     arguments = model, make_optimizer(model), problem.fixed().input_spec()
     compiler = Compiler(*arguments, PipelineOptions(**usual | options))
-    predicted, unit = predict(compiler), compiler.training()
+    predicted, unit = estimate_step(compiler), compiler.training()
     assert predicted.memory == estimate_memory(unit)
-    assert predicted.step == pytest.approx(predict_step(unit), rel=1e-12)
+    assert predicted.step == pytest.approx(estimate_step_time(unit), rel=1e-12)

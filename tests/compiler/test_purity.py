@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from paddle_pp_passes.compiler import Compiler
-from paddle_pp_passes.compiler.prediction import predict
+from paddle_pp_passes.compiler.estimate import estimate_step
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes.graph.simplify import Simplify
 from tests.support.problems import SMALL_MLP
@@ -44,14 +44,14 @@ def test_compiling_changes_nothing_that_it_was_given(options):
     model = problem.model()
     optimizer, checked = clipped_adamw(model), PipelineOptions(accumulate_steps=4, **options)
     compiler = Compiler(model, optimizer, problem.input_spec(), checked, [Simplify()])
-    given = [compiler, compiler.model, compiler.recipe, checked, optimizer, *compiler.passes]
+    given = [compiler, compiler.model, compiler.optimizer, checked, optimizer, *compiler.passes]
     given += model.sublayers(include_self=True)
     before, weights = list(map(contents, given)), [each.numpy() for each in model.parameters()]
 
     unit = compiler.training(checked.world_size - 1)
     states, results = dict(unit.states), dict(unit.results)
     compiler.evaluation(unit)
-    predict(compiler)
+    estimate_step(compiler)
 
     for each, old in zip(given, before, strict=True):
         now = contents(each)

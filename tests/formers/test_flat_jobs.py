@@ -13,7 +13,7 @@ import pytest
 
 from paddle_pp_passes.training.config import load_config
 from paddle_pp_passes.training.formers import other_keys
-from paddle_pp_passes.training.formers.arguments import Arguments, spellings
+from paddle_pp_passes.training.formers.arguments import TrainerArguments, spellings
 from paddle_pp_passes.training.job import build_job
 from paddle_pp_passes.training.optimizers import build_schedule
 from tests.formers.test_models import build
@@ -55,7 +55,7 @@ def their_defaults():
 
 
 def test_each_of_their_keys_is_known_and_no_default_is_refused():
-    read = {spelling for name in Arguments.model_fields for spelling in spellings(name)}
+    read = {spelling for name in TrainerArguments.model_fields for spelling in spellings(name)}
     defaults = their_defaults()
     assert [key for key in defaults if key not in read and not other_keys.is_listed(key)] == []
     refused = {k for k, v in defaults.items() if v is not None and other_keys.refusal(k, v)}
@@ -64,10 +64,10 @@ def test_each_of_their_keys_is_known_and_no_default_is_refused():
 
 def test_the_defaults_are_theirs():
     defaults = their_defaults()
-    given = {k: defaults[k] for k in Arguments.model_fields.keys() & defaults.keys()}
+    given = {k: defaults[k] for k in TrainerArguments.model_fields.keys() & defaults.keys()}
     del given["output_dir"]
-    stated = Arguments.model_validate({k: v for k, v in given.items() if v is not None})
-    differing = {k for k, value in Arguments() if value not in (None, getattr(stated, k))}
+    stated = TrainerArguments.model_validate({k: v for k, v in given.items() if v is not None})
+    differing = {k for k, value in TrainerArguments() if value not in (None, getattr(stated, k))}
     # They evaluate on a file of their repository.
     assert differing == {"eval_dataset_path", "eval_dataset_prob", "eval_dataset_type"}
 

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_pp_passes.analysis.cost.step_time import predict_step
+from paddle_pp_passes.analysis.cost.step_time import estimate_step_time
 from paddle_pp_passes.analysis.cost.timing import CostModel
 from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.errors import CompileError, VerificationError
@@ -113,6 +113,6 @@ def test_the_replay_hides_each_exchange_behind_the_other_jobs_products():
     )
     whole, paired = (gpu_unit(extra, 0, large, rows) for extra in (passes()[:1], passes()))
     each = CostModel(whole).seconds(ops_in(whole, "stage0.F", "all_to_all")[0])
-    saved = predict_step(whole).seconds - predict_step(paired).seconds
+    saved = estimate_step_time(whole).seconds - estimate_step_time(paired).seconds
     # Two pairs of jobs, each job with four exchanges. Half of those have a product to hide behind.
     assert 8 * each < saved < 16 * each

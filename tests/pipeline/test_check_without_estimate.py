@@ -29,7 +29,7 @@ def test_predictions_that_raise(monkeypatch):
     def fail(*_):
         raise ValueError("a rule of Paddle's has failed")
 
-    monkeypatch.setattr(figures, "predict_step", fail)
+    monkeypatch.setattr(figures, "estimate_step_time", fail)
     monkeypatch.setattr(figures, "estimate_memory", fail)
     report = COUNTED.pipeline(pp_degree=2, accumulate_steps=2).check(*COUNTED.batch(4))
     assert report.predicted_step_seconds is None and len(report.ranks) == 2

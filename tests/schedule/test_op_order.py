@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_pp_passes.errors import ScheduleError, ScheduleMemoryError
-from paddle_pp_passes.schedule.ops import Graph, Node, NodeKind, order_ops, plan_loads
+from paddle_pp_passes.schedule.ops import NodeKind, OpGraph, OpNode, choose_loads, order_ops
 
 INPUT, COMPUTE, GATHER, REDUCE, OUTPUT = NodeKind
 POLICIES = ["prefetch", "fast_free", "least_memory"]
@@ -22,7 +22,7 @@ def graphs(draw):
         is_source = kind in (INPUT, GATHER) or not index
         earlier = st.just([]) if is_source else st.lists(st.integers(0, index - 1), max_size=3)
         size, reads, after = draw(st.integers(0, 50)), draw(earlier), draw(earlier)[:1]
-        nodes.append(Node(kind, draw(st.integers(0, 9)), size, tuple(reads), tuple(after)))
+        nodes.append(OpNode(kind, draw(st.integers(0, 9)), size, tuple(reads), tuple(after)))
     return nodes
 
 
@@ -43,7 +43,7 @@ def most_gathered(nodes, order):
 @SEEDED
 @given(graphs(), st.integers(0, 150) | st.just(math.inf), st.sampled_from(POLICIES))
 def test_every_order_is_topological_and_within_budget(nodes, budget, policy):
-    graph = Graph(nodes)
+    graph = OpGraph(nodes)
     try:
         order = order_ops(graph, policy, budget)
     except ScheduleMemoryError as refusal:
@@ -63,21 +63,21 @@ def test_every_order_is_topological_and_within_budget(nodes, budget, policy):
 def test_ops_that_each_fit_can_always_be_ordered(buckets, spare):
     steps = [{size: size for size in step} for step in buckets]
     budget = max(map(sum, buckets), default=0) + spare
-    loads, served = plan_loads(steps, budget)
+    loads, served = choose_loads(steps, budget)
     assert [{loads[load] for load in step.values()} for step in served] == buckets
     if budget >= sum(set().union(*buckets)):
         assert len(loads) == len(set(loads))
-    nodes = [Node(GATHER, 1, size) for size in loads]
-    nodes += [Node(COMPUTE, 1, 0, tuple(step.values())) for step in served]
+    nodes = [OpNode(GATHER, 1, size) for size in loads]
+    nodes += [OpNode(COMPUTE, 1, 0, tuple(step.values())) for step in served]
     for policy in POLICIES:
-        assert most_gathered(nodes, order_ops(Graph(nodes), policy, budget)) <= budget
+        assert most_gathered(nodes, order_ops(OpGraph(nodes), policy, budget)) <= budget
 
 
 def layers(count):
-    nodes = [Node(INPUT, nbytes=1)]
+    nodes = [OpNode(INPUT, nbytes=1)]
     for _ in range(count):
-        nodes += [Node(GATHER, 1, 10), Node(COMPUTE, 2, 1, (len(nodes) - 1, len(nodes)))]
-    return Graph(nodes)
+        nodes += [OpNode(GATHER, 1, 10), OpNode(COMPUTE, 2, 1, (len(nodes) - 1, len(nodes)))]
+    return OpGraph(nodes)
 
 
 def test_prefetch_hides_gathers_until_the_budget_leaves_only_fast_free():
@@ -89,36 +89,36 @@ def test_prefetch_hides_gathers_until_the_budget_leaves_only_fast_free():
 
 
 def test_each_policy_picks_its_own_first_gather():
-    nodes = [Node(GATHER, 1, 10), Node(GATHER, 1, 10), Node(GATHER, 1, 1)]
-    nodes += [Node(COMPUTE, seconds, 1, (gather,)) for gather, seconds in enumerate((1, 9, 1))]
-    assert [order_ops(Graph(nodes), policy)[0] for policy in POLICIES[:2]] == [1, 0]
+    nodes = [OpNode(GATHER, 1, 10), OpNode(GATHER, 1, 10), OpNode(GATHER, 1, 1)]
+    nodes += [OpNode(COMPUTE, seconds, 1, (gather,)) for gather, seconds in enumerate((1, 9, 1))]
+    assert [order_ops(OpGraph(nodes), policy)[0] for policy in POLICIES[:2]] == [1, 0]
     nodes[5] = nodes[5]._replace(nbytes=0)
-    assert order_ops(Graph(nodes), "least_memory")[0] == 2
+    assert order_ops(OpGraph(nodes), "least_memory")[0] == 2
 
 
 def test_fast_free_puts_off_a_gather_that_would_wait_for_another():
     held, other = 0, 1
-    nodes = [Node(GATHER, 1, 10), Node(GATHER, 1, 10)]
-    nodes += [Node(COMPUTE, 1, 1, reads) for reads in ((held,), (other,), (held, 2, 3))]
-    graph = Graph(nodes)
+    nodes = [OpNode(GATHER, 1, 10), OpNode(GATHER, 1, 10)]
+    nodes += [OpNode(COMPUTE, 1, 1, reads) for reads in ((held,), (other,), (held, 2, 3))]
+    graph = OpGraph(nodes)
     for policy in ("fast_free", "prefetch"):
         assert order_ops(graph, policy, 10) == [other, 3, held, 2, 4]
 
 
 def test_fast_free_runs_reductions_and_outputs_once_they_are_ready():
-    nodes = [Node(GATHER, 1, 10), Node(COMPUTE, 1, 5, (0,)), Node(COMPUTE, 1, 5, (0, 1))]
-    nodes += [Node(REDUCE, 1, 1, (1,)), Node(OUTPUT, reads=(3,)), Node(OUTPUT, reads=(2,))]
-    assert order_ops(Graph(nodes), "fast_free") == [0, 1, 3, 4, 2, 5]
+    nodes = [OpNode(GATHER, 1, 10), OpNode(COMPUTE, 1, 5, (0,)), OpNode(COMPUTE, 1, 5, (0, 1))]
+    nodes += [OpNode(REDUCE, 1, 1, (1,)), OpNode(OUTPUT, reads=(3,)), OpNode(OUTPUT, reads=(2,))]
+    assert order_ops(OpGraph(nodes), "fast_free") == [0, 1, 3, 4, 2, 5]
 
 
 def test_least_memory_finishes_one_branch_before_it_opens_the_next():
-    nodes = [Node(COMPUTE, 1, 100), Node(COMPUTE, 1, 100)]
-    nodes += [Node(COMPUTE, 1, 1, (0,)), Node(COMPUTE, 1, 1, (1,))]
-    graph = Graph(nodes)
+    nodes = [OpNode(COMPUTE, 1, 100), OpNode(COMPUTE, 1, 100)]
+    nodes += [OpNode(COMPUTE, 1, 1, (0,)), OpNode(COMPUTE, 1, 1, (1,))]
+    graph = OpGraph(nodes)
     assert graph.simulate(order_ops(graph, "least_memory")).peak_bytes == 101
 
 
-@pytest.mark.parametrize("node", [Node(COMPUTE, reads=(1,)), Node(GATHER, after=(0,))])
+@pytest.mark.parametrize("node", [OpNode(COMPUTE, reads=(1,)), OpNode(GATHER, after=(0,))])
 def test_a_malformed_graph_is_refused(node):
     with pytest.raises(ScheduleError, match="node 1"):
-        Graph([Node(COMPUTE), node])
+        OpGraph([OpNode(COMPUTE), node])

@@ -11,7 +11,7 @@ from paddle_pp_passes.analysis.places import Places
 from paddle_pp_passes.errors import RunError
 from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.runtime.program_executor import ProgramExecutor
-from paddle_pp_passes.targets.cuda import placement
+from paddle_pp_passes.targets.cuda import argument_places
 from tests.support.plans import ops_in
 from tests.support.problems import MLP, SMALL_MLP, vectors
 from tests.support.reference import Problem
@@ -79,7 +79,7 @@ def test_a_host_value_that_is_declared_on_the_device(monkeypatch):
 
     pipe = pipeline(Problem(DividedBySize, vectors))
     if pipe.rank == 1:
-        monkeypatch.setattr(placement, "Places", without_host_variables)
+        monkeypatch.setattr(argument_places, "Places", without_host_variables)
         monkeypatch.setattr(ProgramExecutor, "_find_strays", lambda *_: {})  # It would copy it.
     assert_a_step_finds(
         pipe, 1, "host pointer: input 1 of divide_grad in job 1B0 is in host memory"

@@ -13,7 +13,7 @@ from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.planner.layout import Layout
 from paddle_pp_passes.targets.cuda.target import CUDAMachine
 from paddle_pp_passes.training.config import JobFile, load_config
-from paddle_pp_passes.training.formers.arguments import Arguments
+from paddle_pp_passes.training.formers.arguments import TrainerArguments
 from paddle_pp_passes.training.formers.writing import with_layout
 from tests.support.commands import ROOT, losses, metrics, overriding, run
 from tests.support.corpora import conversation, write_json_lines, write_megatron
@@ -267,4 +267,4 @@ def test_public_files_load_or_name_what_they_need():
 
 def test_the_manual_names_every_key_that_is_read():
     manual = set(re.findall(r"\w+", (ROOT / "docs/paddleformers.md").read_text(encoding="utf-8")))
-    assert Arguments.model_fields.keys() - manual == set()
+    assert TrainerArguments.model_fields.keys() - manual == set()

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-Mask = NDArray[np.bool_]
+Flags = NDArray[np.bool_]
 
 # A thinner cut may slow the slowest part by this share.
 _SLACK = 0.02
@@ -42,7 +42,7 @@ def balance(work_before: Floats, cut_cost: Floats, penalty: Floats, parts: int) 
     return _cheapest_path(layers[::-1], opens, closes, penalty, limit)
 
 
-def _reachable(opens: Floats, closes: Floats, parts: int, limit: float) -> list[Mask]:
+def _reachable(opens: Floats, closes: Floats, parts: int, limit: float) -> list[Flags]:
     """For each count of parts from 0, the places at which that many parts within `limit` end."""
     reached = [np.arange(len(opens)) == 0]
     for _ in range(parts):

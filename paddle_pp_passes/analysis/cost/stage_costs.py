@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from paddle_pp_passes.analysis.cost.timing import CostModel
-from paddle_pp_passes.analysis.memory.program import ProgramRun, Sizes
+from paddle_pp_passes.analysis.memory.program import ProgramRun, ValueBytes
 from paddle_pp_passes.analysis.memory.variables import BlockVariables
 from paddle_pp_passes.hardware import Hardware, Link
 from paddle_pp_passes.ir import builder, labels, ops
@@ -125,7 +125,7 @@ class StageProfiler:
 
     def figures(self, stage: int) -> StageFigures:
         model, aliases = self._model, dict[str, str]()
-        sizes = Sizes(model.largest_shape_of, self._unit.target)
+        sizes = ValueBytes(model.largest_shape_of, self._unit.target)
         seconds = {k: sum(map(model.seconds, self._ops[stage, k])) for k in (F, I, W)}
         is_split = bool(self._ops[stage, W])
         seconds[B] = seconds[I] + seconds[W]
@@ -165,7 +165,7 @@ class StageProfiler:
         }
 
     def _memory(
-        self, stage: int, kind: Kind, sizes: Sizes, aliases: dict[str, str]
+        self, stage: int, kind: Kind, sizes: ValueBytes, aliases: dict[str, str]
     ) -> tuple[int, int]:
         """A job's peak and what it leaves, from before its receive until after its send."""
         parts = (I, W) if kind is B else (kind,)

@@ -26,7 +26,7 @@ class StepTime(NamedTuple):
     """The share of that time for which the average rank waits for others."""
 
 
-def predict_step(unit: Unit, measured: Mapping[str, float] | None = None) -> StepTime:
+def estimate_step_time(unit: Unit, measured: Mapping[str, float] | None = None) -> StepTime:
     """Replay the verified plans. `measured` gives the seconds of some programs, by name."""
     model, plans = CostModel(unit, PlanSizes(unit)), unit.plans
     times = {

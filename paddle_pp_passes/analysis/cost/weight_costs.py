@@ -54,7 +54,7 @@ class WeightCosts:
 
     def _trace_update(self, key: str) -> None:
         kind, own = self._trained[key], self._unit.model.weights[key]
-        slots = self._unit.recipe.slots(own, kind)
+        slots = self._unit.optimizer.slots(own, kind)
         self._slots = sum(slot.per_element for slot in slots)
         self.updated_bytes = max(1, kind.nbytes)
         with builder.editing(self.update):
@@ -63,7 +63,7 @@ class WeightCosts:
             builder.squared_norm(gradient)
             scaled = builder.multiply_in_place(gradient, rate, self._unit.target)
             kept = [builder.state(slot.name, slot.type) for slot in slots]
-            self._unit.recipe.append_update(own, weight, scaled, rate, kept)
+            self._unit.optimizer.append_update(own, weight, scaled, rate, kept)
             if working := self._unit.states.get(state.slot_name(key, state.WORKING_SLOT)):
                 copy = builder.state("working copy", working.type)
                 builder.overwrite(copy, weight.astype(working.type.dtype))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from paddle_pp_passes.analysis.memory.program import ProgramRun, Sizes
+from paddle_pp_passes.analysis.memory.program import ProgramRun, ValueBytes
 from paddle_pp_passes.analysis.memory.states import resident_tensors
 from paddle_pp_passes.analysis.memory.variables import BlockVariables
 from paddle_pp_passes.ir import ops
@@ -29,7 +29,7 @@ class RankBuffers:
 
     def runs(self, microbatches: Sequence[ShapeOf]) -> list[ProgramRun]:
         """One for each job. A program is walked once for each set of shapes and of kept buffers."""
-        sizes = {shapes: Sizes(shapes, self._target) for shapes in microbatches}
+        sizes = {shapes: ValueBytes(shapes, self._target) for shapes in microbatches}
         walked: dict[tuple[ShapeOf, str, frozenset[str]], ProgramRun] = {}
         runs = []
         for job, kept in zip(self.plan.jobs, self._kept, strict=True):

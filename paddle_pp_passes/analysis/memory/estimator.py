@@ -10,7 +10,7 @@ from dataclasses import replace
 from paddle_pp_passes.analysis.memory.buffers import RankBuffers
 from paddle_pp_passes.analysis.memory.device import added_bytes
 from paddle_pp_passes.analysis.memory.kernels import unknown_scratch
-from paddle_pp_passes.analysis.memory.messages import Messages
+from paddle_pp_passes.analysis.memory.messages import MessageMemory
 from paddle_pp_passes.analysis.memory.program import ProgramRun
 from paddle_pp_passes.analysis.memory.report import MemoryReport, RankMemory, StageMemory
 from paddle_pp_passes.analysis.memory.step import StepMemory
@@ -69,7 +69,7 @@ class MemoryEstimator:
             for given in microbatches or [unit.largest_shapes]
         ]
         runs = {rank: buffers.runs(shapes) for rank, buffers in self._ranks.items()}
-        messages = Messages(runs)
+        messages = MessageMemory(runs)
         by_pipeline_rank = {rank: self._rank(rank, runs[rank], messages) for rank in runs}
         ranks = (
             replace(by_pipeline_rank[pipeline_rank], rank=rank)
@@ -96,7 +96,7 @@ class MemoryEstimator:
     def _free_shapes(self, given: FeedShapes) -> tuple[tuple[str, tuple[int, ...]], ...]:
         return tuple((name, _fixed(name, kind, given)) for name, kind in self.free_feeds.items())
 
-    def _rank(self, rank: int, runs: Sequence[ProgramRun], messages: Messages) -> RankMemory:
+    def _rank(self, rank: int, runs: Sequence[ProgramRun], messages: MessageMemory) -> RankMemory:
         step = StepMemory(self._ranks[rank].plan, runs, self._ranks[rank].resident)
         if self._unit.target.has_streams:
             memory = step.report(messages.in_flight(rank), staging_bytes=0)

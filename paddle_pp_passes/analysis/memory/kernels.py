@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.split import tensor_inputs
 from paddle_pp_passes.ir.traits import Family, traits_named, traits_of
-from paddle_pp_passes.ir.traits.call import Call, ShapeOf
+from paddle_pp_passes.ir.traits.call import ShapeOf, SizedOp
 from paddle_pp_passes.ir.traits.families import communication, cpu_kernels, structure
 from paddle_pp_passes.ir.values import ITEM_BYTES, Operation, TensorType, Value, dtype_name
 from paddle_pp_passes.targets.base import Target
@@ -66,12 +66,12 @@ def scratch_bytes(op: Operation, shape_of: ShapeOf) -> int:
     if rule is None:
         return 0
     item_bytes = ITEM_BYTES[dtype_name(tensor_inputs(op)[0].dtype)]
-    return round(rule(Call(op, shape_of)) * item_bytes)
+    return round(rule(SizedOp(op, shape_of)) * item_bytes)
 
 
 def allocated_type(value: Value, shape_of: ShapeOf) -> TensorType:
     """`value`'s type, but for the results whose declared size is not what the kernel gives them."""
     op = value.get_defining_op()
     rule = None if op is None else traits_of(op).allocated
-    allocated = rule(Call(op, shape_of), value) if rule else None
+    allocated = rule(SizedOp(op, shape_of), value) if rule else None
     return allocated or TensorType(tuple(shape_of(value)), dtype_name(value.dtype))

@@ -25,7 +25,7 @@ class _Ring:
     nbytes: list[int] = field(default_factory=list)
 
 
-class Messages:
+class MessageMemory:
     def __init__(self, runs: Mapping[int, Sequence[ProgramRun]]) -> None:
         """`runs` has one for each job of each pipeline rank."""
         self._lengths = {rank: len(jobs) for rank, jobs in runs.items()}

@@ -23,7 +23,7 @@ def allocation_bytes(tensor_type: TensorType, target: Target) -> int:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class ValueBytes:
     """The sizes of one micro-batch's values on one rank."""
 
     shape_of: ShapeOf
@@ -45,7 +45,9 @@ class Sizes:
 class ProgramRun:
     """The allocations and frees of one run of a block. Byte counts are relative to its start."""
 
-    def __init__(self, block: BlockVariables, sizes: Sizes, kept: Collection[str] = ()) -> None:
+    def __init__(
+        self, block: BlockVariables, sizes: ValueBytes, kept: Collection[str] = ()
+    ) -> None:
         self._block, self._sizes, self._kept = block, sizes, kept
         self._types = {variable: sizes.type_of(variable) for variable in block.variables}
         self._nbytes = {v: allocation_bytes(kind, sizes.target) for v, kind in self._types.items()}

@@ -8,7 +8,7 @@ from paddle_pp_passes.ir.repeats import Repeats
 from paddle_pp_passes.ir.unit import Unit
 
 
-class Outcome(NamedTuple):
+class FusionOutcome(NamedTuple):
     fusion: str
     layer: str
     obstacle: str | None = None
@@ -17,12 +17,12 @@ class Outcome(NamedTuple):
     """It would be the other way round in a larger model."""
 
 
-class Outcomes(list[Outcome]):
+class FusionOutcomes(list[FusionOutcome]):
     """A fusion pass's report."""
 
-    def spread(self, repeats: Repeats) -> Outcomes:
+    def spread(self, repeats: Repeats) -> FusionOutcomes:
         """With those of the layers that the program left out."""
-        return Outcomes(
+        return FusionOutcomes(
             repeats.spread(
                 self,
                 lambda each: each.layer,
@@ -31,6 +31,6 @@ class Outcomes(list[Outcome]):
         )
 
 
-def outcomes_of(unit: Unit) -> list[Outcome]:
-    lists = (result for result in unit.results.values() if isinstance(result, Outcomes))
+def outcomes_of(unit: Unit) -> list[FusionOutcome]:
+    lists = (result for result in unit.results.values() if isinstance(result, FusionOutcomes))
     return [outcome for each in lists for outcome in each]

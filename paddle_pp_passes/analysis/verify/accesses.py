@@ -27,14 +27,14 @@ class Mode(IntEnum):
         return self + other >= Mode.WRITE
 
 
-class Lifetime(IntEnum):
+class Persistence(IntEnum):
     JOB = 0
     MICROBATCH = 1
     STATE = 2
 
 
 class Buffer(NamedTuple):
-    lifetime: Lifetime
+    lifetime: Persistence
     name: str | ValueId
 
 
@@ -92,7 +92,7 @@ class _Reader:
                 )
         self._variables: _Roots = {}
         for variable, value in named.items():
-            lifetime = Lifetime.STATE if value.persistable else Lifetime.MICROBATCH
+            lifetime = Persistence.STATE if value.persistable else Persistence.MICROBATCH
             self._variables[value_id(value)] = Buffer(lifetime, buffer_of(variable)), value
 
     def track_drains(self, found: Sequence[Operation]) -> None:
@@ -104,7 +104,7 @@ class _Reader:
         values = (value for op in moved for value in (*tensor_inputs(op), *ops.outputs(op)))
         roots = {value_id(root): root for root in map(_root, values)}
         return {
-            key: self._variables.get(key, (Buffer(Lifetime.JOB, key), root))
+            key: self._variables.get(key, (Buffer(Persistence.JOB, key), root))
             for key, root in roots.items()
         }
 
@@ -113,8 +113,8 @@ class _Reader:
 
     def tracked_ops(self, roots: _Roots) -> list[TrackedOp]:
         for buffer, root in roots.values():
-            reading = Mode.READ if buffer.lifetime is Lifetime.STATE else Mode.USE
-            aliased = Mode.USE if buffer.lifetime is Lifetime.JOB else Mode.READ
+            reading = Mode.READ if buffer.lifetime is Persistence.STATE else Mode.USE
+            aliased = Mode.USE if buffer.lifetime is Persistence.JOB else Mode.READ
             found = list(self._accesses(root, reading, aliased))
             producer = root.get_defining_op()
             if producer is not None and producer.name() not in ops.NAMING:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import permutations
 from typing import NamedTuple
 
-from paddle_pp_passes.analysis.verify.accesses import Buffer, Lifetime, Mode, TrackedOp
+from paddle_pp_passes.analysis.verify.accesses import Buffer, Mode, Persistence, TrackedOp
 from paddle_pp_passes.analysis.verify.rendezvous import Call
 from paddle_pp_passes.errors import VerificationError
 from paddle_pp_passes.ir import ops
@@ -158,7 +158,7 @@ class StreamOrder:
             tick = self._ticks[stretch.index]
             if tick > self._clocks[_COMPUTE][stretch.stream]:
                 for buffer, (_, tracked) in stretch.accesses.items():
-                    if buffer.lifetime is Lifetime.STATE:
+                    if buffer.lifetime is Persistence.STATE:
                         raise VerificationError(
                             f"on rank {self._rank}, the step may end while "
                             f"{_describe(tracked, self._job_at(tick))} still uses {buffer.name}"
@@ -181,7 +181,7 @@ class StreamOrder:
             stretch.accesses[buffer],
             conflict.accesses[buffer],
         )
-        name = "a temporary" if buffer.lifetime is Lifetime.JOB else buffer.name
+        name = "a temporary" if buffer.lifetime is Persistence.JOB else buffer.name
         verb = "overwrites" if mode is Mode.WRITE else "reads"
         verb = "may free" if mode is earlier_mode is Mode.USE else verb
         return VerificationError(
@@ -205,8 +205,10 @@ def _find_conflicts(stretches: Sequence[_Stretch]) -> None:
                 (stretch, conflict) for stretch in own for conflict in others
             ):
                 # Each run of a program has its own temporaries.
-                may_precede = buffer.lifetime is not Lifetime.JOB or conflict.index < stretch.index
+                may_precede = (
+                    buffer.lifetime is not Persistence.JOB or conflict.index < stretch.index
+                )
                 mode, other_mode = stretch.accesses[buffer][0], conflict.accesses[buffer][0]
                 if may_precede and mode.conflicts_with(other_mode):
-                    is_state = buffer.lifetime is Lifetime.STATE
+                    is_state = buffer.lifetime is Persistence.STATE
                     (stretch.conflicts if is_state else stretch.scope_conflicts)[conflict] = buffer

@@ -20,7 +20,7 @@ from paddle_pp_passes.frontend.tracer.patches import StandIn, patched_tracer
 from paddle_pp_passes.frontend.tracer.state import heap, steadiness
 from paddle_pp_passes.frontend.tracer.state.guards import Guards
 from paddle_pp_passes.frontend.tracer.state.history import History
-from paddle_pp_passes.frontend.tracer.state.variables import Variables
+from paddle_pp_passes.frontend.tracer.state.variables import FedNumbers
 from paddle_pp_passes.frontend.tracer.state.watch import Watch
 from paddle_pp_passes.garbage import without_collection
 from paddle_pp_passes.ir import builder, ops
@@ -120,7 +120,7 @@ class _Try:
     ) -> None:
         self._tracer, self._function, self._specs, self._roots = tracer, function, specs, roots
         history = tracer.history
-        self.variables = Variables(
+        self.variables = FedNumbers(
             history.changing - history.fixed if tracer.feeds_numbers else set(), tracer.shares_feeds
         )
         self.program = builder.new_program()

@@ -273,7 +273,7 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Shape(list[Any]):
+class FreeShape(list[Any]):
     """With a free size. Comparing it is one test, and not one for each size."""
 
     __hash__ = None
@@ -291,7 +291,7 @@ class Shape(list[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)
-        return Shape(found) if isinstance(index, slice) else found
+        return FreeShape(found) if isinstance(index, slice) else found
 
     def numel(self) -> Any:
         return math.prod(self)
@@ -304,7 +304,9 @@ def shape_of(x: Any) -> Any:
     if FREE not in (sizes := _STATIC_SHAPE.__get__(x)):
         return sizes
     found = paddle.shape(x)
-    return Shape(Number(found[axis]) if size == FREE else size for axis, size in enumerate(sizes))
+    return FreeShape(
+        Number(found[axis]) if size == FREE else size for axis, size in enumerate(sizes)
+    )
 
 
 def length(x: Any) -> Any:
@@ -319,14 +321,14 @@ def length(x: Any) -> Any:
 class _Size(Number):
     """A tensor's `size`: its number of elements, and also a method that gives its shape."""
 
-    sizes: Shape
+    sizes: FreeShape
 
     def __call__(self, dim: int | None = None) -> Any:
         return self.sizes if dim is None else self.sizes[dim]
 
 
 def size_of(x: Value) -> Any:
-    if not isinstance(sizes := shape_of(x), Shape):
+    if not isinstance(sizes := shape_of(x), FreeShape):
         return TensorSize(sizes)
     size = _Size(paddle.numel(x))
     size.sizes = sizes

@@ -36,7 +36,7 @@ _ARITHMETIC: dict[str, Callable[..., Size]] = {
 }
 
 
-class Known(Protocol):
+class KnownSizes(Protocol):
     """What the walk has found so far."""
 
     trusting: bool
@@ -47,7 +47,7 @@ class Known(Protocol):
     def count(self, op: Operation, most: Size) -> Size: ...
 
 
-def result_shape(sizes: Known, op: Operation, slot: int, found: Partial) -> Partial:
+def result_shape(sizes: KnownSizes, op: Operation, slot: int, found: Partial) -> Partial:
     """`found` has the sizes that pass through `op` to this result."""
     traits, operands = traits_of(op), axes.operand_slots(op)
     shape = sizes(operands[0]) if operands else ()
@@ -110,7 +110,7 @@ def result_shape(sizes: Known, op: Operation, slot: int, found: Partial) -> Part
     return found
 
 
-def _along(sizes: Known, op: Operation, axis: int, slot: int) -> Size | None:
+def _along(sizes: KnownSizes, op: Operation, axis: int, slot: int) -> Size | None:
     stem, operands = traits_of(op).stem, axes.operand_slots(op)
     if stem == "concat":
         return sum(sizes(value)[axis] for value in operands[:-1] if value.shape != [0])
@@ -125,7 +125,7 @@ def _along(sizes: Known, op: Operation, axis: int, slot: int) -> Size | None:
     return sizes.count(op, whole) if sections[slot] in (None, -1) else sections[slot]
 
 
-def _slice_ends(sizes: Known, op: Operation, axis: int) -> Partial:
+def _slice_ends(sizes: KnownSizes, op: Operation, axis: int) -> Partial:
     cut = axes.named_axes(op, "axes", len(op.operand_source(0).shape)) or []
     if axis not in cut:
         return 0, _TO_THE_END
@@ -133,7 +133,7 @@ def _slice_ends(sizes: Known, op: Operation, axis: int) -> Partial:
     return [each[cut.index(axis)] if each else None for each in ends]
 
 
-def bounds(sizes: Known, op: Operation, axis: int) -> tuple[int, int] | None:
+def bounds(sizes: KnownSizes, op: Operation, axis: int) -> tuple[int, int] | None:
     """The range that a `slice` takes of an axis, if all three are fixed."""
     (start, stop), size = _slice_ends(sizes, op, axis), sizes(op.operand_source(0))[axis]
     if isinstance(size, int) and isinstance(start, int) and isinstance(stop, int):
@@ -141,7 +141,7 @@ def bounds(sizes: Known, op: Operation, axis: int) -> tuple[int, int] | None:
     return None
 
 
-def _sliced(sizes: Known, op: Operation, axis: int) -> Size:
+def _sliced(sizes: KnownSizes, op: Operation, axis: int) -> Size:
     if fixed := bounds(sizes, op, axis):
         return len(range(*fixed))
     (start, stop), size = _slice_ends(sizes, op, axis), sizes(op.operand_source(0))[axis]
@@ -163,7 +163,7 @@ def _sliced(sizes: Known, op: Operation, axis: int) -> Size:
     return position(stop, clips=True) - position(start, clips=True)
 
 
-def contents(sizes: Known, value: Value) -> Partial | None:
+def contents(sizes: KnownSizes, value: Value) -> Partial | None:
     op = value.get_defining_op()
     if op is None or (numbers := axes.constant(value)) is not None:
         return op and numbers

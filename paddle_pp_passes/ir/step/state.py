@@ -60,7 +60,7 @@ def slot_name(key: str, slot: str) -> str:
 
 GRADIENT_SLOT = "grad"
 WORKING_SLOT = "working"
-MULTIPLIER_SLOTS = ("rate_factor", "decay")  # See `Recipe.multipliers`.
+MULTIPLIER_SLOTS = ("rate_factor", "decay")  # See `StaticOptimizer.multipliers`.
 # On the output op that publishes one term of a gradient: the key of its weight.
 GRADIENT_OF = "pp_gradient_of"
 

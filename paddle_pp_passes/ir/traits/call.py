@@ -23,7 +23,7 @@ def packed(op: Operation, slot: int | str) -> list[Value]:
 
 
 @dataclass(frozen=True)
-class Call:
+class SizedOp:
     op: Operation
     shape_of: ShapeOf
 

@@ -78,7 +78,7 @@ def definition(name: str) -> Definition | None:
     )
 
 
-class Signature(NamedTuple):
+class OpSignature(NamedTuple):
     operands: list[str]
     attributes: dict[str, Callable[[Any], Any]]
     """Each with the Python type that stands for its C++ type."""
@@ -86,12 +86,12 @@ class Signature(NamedTuple):
 
 
 @cache
-def signature(name: str) -> Signature:
+def signature(name: str) -> OpSignature:
     """In order, for an op that has no tensor attributes."""
     text = _declarations()[name]
     parameters = _BUILD.findall(text)[0]
     attributes = {key: _ATTRIBUTE_TYPES[kind] for kind, key in _ATTRIBUTE.findall(parameters)}
-    return Signature(_OPERAND.findall(parameters), attributes, _RESULT.findall(text))
+    return OpSignature(_OPERAND.findall(parameters), attributes, _RESULT.findall(text))
 
 
 def executor_takes_for_communication(name: str) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from paddle_pp_passes.ir.traits.call import Call
+from paddle_pp_passes.ir.traits.call import SizedOp
 from paddle_pp_passes.ir.values import Operation, TensorType, Value
 
 
@@ -52,7 +52,7 @@ class InPlace(NamedTuple):
     """It takes free axes for equal. Otherwise it trusts only a leading one."""
 
 
-Count = Callable[[Call], float]
+CountRule = Callable[[SizedOp], float]
 Extent = int | tuple[Value, int]
 """A number, or an axis of a value."""
 ShapeRule = Callable[[Operation], Mapping[int, Value | Sequence[Extent]]]
@@ -92,7 +92,7 @@ class OpTraits:
     """The host always waits for the device."""
 
     # Time.
-    flops: Count | None = None
+    flops: CountRule | None = None
     """Of the op or its grad op. Element-wise arithmetic is left out: its bytes take longer."""
     separates_gradients: bool = False
     """The grad op computes each operand's gradient by itself. Others, the norms' among them, would
@@ -109,11 +109,11 @@ class OpTraits:
     """The operand that result 0 overwrites, though Paddle does not declare the op in place."""
     hides_aliases: bool = False
     """The executor does not see that the in-place form's results share its operands' buffers."""
-    scratch: Count | None = None
+    scratch: CountRule | None = None
     """The most that the kernel holds beyond its operands and results, in elements of the first
     operand's dtype. Each rule restates a kernel of Paddle 3.3."""
-    grad_scratch: Count | None = None
-    allocated: Callable[[Call, Value], TensorType | None] | None = None
+    grad_scratch: CountRule | None = None
+    allocated: Callable[[SizedOp, Value], TensorType | None] | None = None
     """For a result whose declared type is not what the kernel allocates."""
     result_shapes: ShapeRule | None = None
     """For an op that `ir/sizes` cannot have Paddle build, as on a CPU that lacks its kernel."""

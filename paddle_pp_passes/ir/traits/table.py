@@ -13,7 +13,7 @@ from paddle_pp_passes.ir.traits.families import (
     cpu_kernels,
     elementwise,
     layers,
-    layout,
+    movement,
     products,
     random,
     reductions,
@@ -23,7 +23,7 @@ from paddle_pp_passes.ir.values import Operation
 
 _DIALECT = "pd_op."
 _FAMILIES = (
-    *(attention, communication, cpu_kernels, elementwise, layers, layout),
+    *(attention, communication, cpu_kernels, elementwise, layers, movement),
     *(products, random, reductions, structure),
 )
 ENTRIES: dict[str, OpTraits] = {}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.split import tensor_inputs
 from paddle_pp_passes.ir.traits import Family, traits_of
-from paddle_pp_passes.ir.traits.call import Call, ShapeOf, operand
+from paddle_pp_passes.ir.traits.call import ShapeOf, SizedOp, operand
 from paddle_pp_passes.ir.traits.table import traits_named
 from paddle_pp_passes.ir.values import (
     FREE,
@@ -62,7 +62,7 @@ def work_of(op: Operation, shape_of: ShapeOf = nominal_shape) -> Work:
     written = list(filter(is_tensor, op.results()))
     read, traits = written, traits_of(op)
     if traits.allocated:  # Such results are no part of its arithmetic.
-        call = Call(op, shape_of)
+        call = SizedOp(op, shape_of)
         written = [value for value in written if traits.allocated(call, value) is None]
     if traits.family is not Family.LOOKUP or traits.is_grad:
         read = [v for v in tensor_inputs(op) if is_tensor(v) and ops.needs_buffer(op, v)]
@@ -71,7 +71,7 @@ def work_of(op: Operation, shape_of: ShapeOf = nominal_shape) -> Work:
         read = written * 2
     sizes = [(math.prod(shape_of(v)), ITEM_BYTES[dtype_name(v.dtype)]) for v in (*read, *written)]
     return Work(
-        traits.flops(Call(op, shape_of)) if traits.flops else 0,
+        traits.flops(SizedOp(op, shape_of)) if traits.flops else 0,
         sum(count * item_bytes for count, item_bytes in sizes),
         max((count for count, _ in sizes), default=0),
     )

@@ -10,11 +10,11 @@ import pydantic
 
 from paddle_pp_passes.errors import CheckpointError
 from paddle_pp_passes.models.pretrained import gpt2, llama
-from paddle_pp_passes.models.pretrained.family import Family
+from paddle_pp_passes.models.pretrained.family import ModelFamily
 
-_BY_MODEL_TYPE: dict[str, type[Family]] = {
+_BY_MODEL_TYPE: dict[str, type[ModelFamily]] = {
     "gpt2": gpt2.GPT2,
-    "llama": llama.Llama,
+    "llama": llama.LlamaFamily,
     "mistral": llama.Mistral,
     "qwen2": llama.Qwen2,
     "qwen3": llama.Qwen3,
@@ -27,7 +27,7 @@ DESCRIBE: dict[str, Callable[[Any], dict[str, Any]]] = {
 _WAY_ROUND = "Model.factory takes other architectures"
 
 
-def parse(config: Mapping[str, Any], model_name: str) -> Family:
+def parse(config: Mapping[str, Any], model_name: str) -> ModelFamily:
     model_type = str(config.get("model_type", "gpt2"))
     if model_type not in _BY_MODEL_TYPE:
         raise CheckpointError(

@@ -11,7 +11,7 @@ import pydantic
 if TYPE_CHECKING:
     import paddle
 
-Size = Annotated[int, pydantic.Field(gt=0, strict=True)]
+Dimension = Annotated[int, pydantic.Field(gt=0, strict=True)]
 Positive = Annotated[float, pydantic.Field(gt=0, strict=True, allow_inf_nan=False)]
 Probability = Annotated[float, pydantic.Field(ge=0, lt=1, strict=True)]
 
@@ -32,7 +32,7 @@ class StoredAs:
         return ours[::-1] if self.transposed else (*ours[:-1], ours[-1] * self.parts)
 
 
-class Family(pydantic.BaseModel, abc.ABC):
+class ModelFamily(pydantic.BaseModel, abc.ABC):
     """A config.json. Each field has the default that `transformers` gives it.
 
     A field whose type is a `Literal` or `None` is a setting of which only that value is
@@ -47,7 +47,7 @@ class Family(pydantic.BaseModel, abc.ABC):
     derived: ClassVar[tuple[str, ...]]
     """The ends of the names of buffers that older files hold, and that follow from the config."""
 
-    vocab_size: Size
+    vocab_size: Dimension
     initializer_range: Positive = 0.02
     quantization_config: None = None
 

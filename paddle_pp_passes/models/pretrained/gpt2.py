@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from paddle_pp_passes.models.pretrained.family import Family, Positive, Probability, Size, StoredAs
+from paddle_pp_passes.models.pretrained.family import (
+    Dimension,
+    ModelFamily,
+    Positive,
+    Probability,
+    StoredAs,
+)
 
 if TYPE_CHECKING:
     from paddle_pp_passes.models.gpt import GPTConfig
@@ -35,18 +41,18 @@ _RENAMES = {
 _PACKED = ("attention.query", "attention.key", "attention.value")
 
 
-class GPT2(Family):
+class GPT2(ModelFamily):
     title: ClassVar[str] = "GPT-2"
     built_in: ClassVar[str] = "GPT"
     prefix: ClassVar[str] = "transformer."
     derived: ClassVar[tuple[str, ...]] = (".attn.bias", ".attn.masked_bias")
 
-    vocab_size: Size = 50257
-    n_embd: Size = 768
-    n_layer: Size = 12
-    n_head: Size = 12
-    n_positions: Size = 1024
-    n_inner: Size | None = None
+    vocab_size: Dimension = 50257
+    n_embd: Dimension = 768
+    n_layer: Dimension = 12
+    n_head: Dimension = 12
+    n_positions: Dimension = 1024
+    n_inner: Dimension | None = None
     resid_pdrop: Probability = 0.1
     attn_pdrop: Probability = 0.1
     layer_norm_epsilon: Positive = 1e-5

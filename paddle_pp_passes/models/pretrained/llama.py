@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import pydantic
 
 from paddle_pp_passes.models import rotary
-from paddle_pp_passes.models.pretrained.family import Family, Positive, Probability, Size, StoredAs
+from paddle_pp_passes.models.pretrained.family import (
+    Dimension,
+    ModelFamily,
+    Positive,
+    Probability,
+    StoredAs,
+)
 
 if TYPE_CHECKING:
     import paddle
@@ -40,7 +46,7 @@ class _Rope(pydantic.BaseModel):
     )
     rope_theta: Positive | None = None
     factor: Positive | None = None
-    original_max_position_embeddings: Size | None = None
+    original_max_position_embeddings: Dimension | None = None
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
     beta_slow: Positive | None = None
@@ -77,20 +83,20 @@ class _Rope(pydantic.BaseModel):
         return rotary.YarnScaling(factor, original_positions, **{key: given[key] for key in keys})
 
 
-class _LlamaLike(Family):
+class _LlamaLike(ModelFamily):
     built_in: ClassVar[str] = "Llama"
     prefix: ClassVar[str] = "model."
     derived: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
 
-    vocab_size: Size = 32000
-    hidden_size: Size = 4096
-    intermediate_size: Size = 11008
-    num_hidden_layers: Size = 32
-    num_attention_heads: Size = 32
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
-    max_position_embeddings: Size = 2048
-    original_max_position_embeddings: Size | None = None
+    vocab_size: Dimension = 32000
+    hidden_size: Dimension = 4096
+    intermediate_size: Dimension = 11008
+    num_hidden_layers: Dimension = 32
+    num_attention_heads: Dimension = 32
+    num_key_value_heads: Dimension | None = None
+    head_dim: Dimension | None = None
+    max_position_embeddings: Dimension = 2048
+    original_max_position_embeddings: Dimension | None = None
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
     attention_dropout: Probability = 0.0
@@ -155,7 +161,7 @@ class _LlamaLike(Family):
             table.set_init_func(draw_all_but_padding)
 
 
-class Llama(_LlamaLike):
+class LlamaFamily(_LlamaLike):
     title: ClassVar[str] = "Llama"
 
     attention_bias: bool = False
@@ -169,10 +175,10 @@ class Llama(_LlamaLike):
 class Mistral(_LlamaLike):
     title: ClassVar[str] = "Mistral"
 
-    intermediate_size: Size = 14336
-    num_key_value_heads: Size | None = 8
-    max_position_embeddings: Size = 131072
-    sliding_window: Size | None = 4096
+    intermediate_size: Dimension = 14336
+    num_key_value_heads: Dimension | None = 8
+    max_position_embeddings: Dimension = 131072
+    sliding_window: Dimension | None = 4096
     layer_types: None = None
 
     def settings(self) -> dict[str, Any]:
@@ -180,10 +186,10 @@ class Mistral(_LlamaLike):
 
 
 class _Qwen(_LlamaLike):
-    vocab_size: Size = 151936
-    intermediate_size: Size = 22016
-    num_key_value_heads: Size | None = 32
-    max_position_embeddings: Size = 32768
+    vocab_size: Dimension = 151936
+    intermediate_size: Dimension = 22016
+    num_key_value_heads: Dimension | None = 32
+    max_position_embeddings: Dimension = 32768
     use_sliding_window: Literal[False] = False
 
 
@@ -197,7 +203,7 @@ class Qwen2(_Qwen):
 class Qwen3(_Qwen):
     title: ClassVar[str] = "Qwen 3"
 
-    head_dim: Size | None = 128
+    head_dim: Dimension | None = 128
     attention_bias: bool = False
 
     def settings(self) -> dict[str, Any]:

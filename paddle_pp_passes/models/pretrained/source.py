@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from paddle_pp_passes.errors import CheckpointError
 from paddle_pp_passes.models.pretrained import families, weights
-from paddle_pp_passes.models.pretrained.family import Family
+from paddle_pp_passes.models.pretrained.family import ModelFamily
 from paddle_pp_passes.models.pretrained.files import CONFIG, TEXT_FILES, ModelFiles, read_json
 from paddle_pp_passes.models.pretrained.tokenizer import Tokenizer
 
@@ -31,7 +31,7 @@ class Pretrained:
         return read_json(self._files.require(CONFIG))
 
     @functools.cached_property
-    def family(self) -> Family:
+    def family(self) -> ModelFamily:
         return families.parse(self.config, self._files.name)
 
     @property

@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from paddle_pp_passes.errors import CheckpointError
-from paddle_pp_passes.models.pretrained.family import Family, StoredAs
+from paddle_pp_passes.models.pretrained.family import ModelFamily, StoredAs
 from paddle_pp_passes.models.pretrained.files import ADAPTER_CONFIG, ModelFiles, import_extra
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class _StoredTensor:
 
 
 def load_lazily(
-    make_model: Callable[[], paddle.nn.Layer], family: Family, files: ModelFiles
+    make_model: Callable[[], paddle.nn.Layer], family: ModelFamily, files: ModelFiles
 ) -> paddle.nn.Layer:
     """Check the files' headers now. A rank initialises, and so reads, only its own parameters."""
     stored = {t.name.removeprefix(family.prefix): t for f in files.weights() for t in _headers(f)}

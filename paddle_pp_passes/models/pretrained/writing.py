@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from paddle_pp_passes.errors import CheckpointError
-from paddle_pp_passes.models.pretrained.family import Family, StoredAs
+from paddle_pp_passes.models.pretrained.family import ModelFamily, StoredAs
 from paddle_pp_passes.models.pretrained.files import CONFIG, TEXT_FILES, WEIGHTS, WEIGHTS_INDEX
 from paddle_pp_passes.runtime.checkpoint.tensor_files import LazyArray, write_tensors
 
@@ -26,7 +26,7 @@ def json_bytes(content: Mapping[str, Any]) -> bytes:
 
 
 def stored_tensors(
-    family: Family, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str], np.ndarray]
+    family: ModelFamily, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str], np.ndarray]
 ) -> dict[str, LazyArray]:
     """Hugging Face's tensors in float32, from the built-in model's weights."""
     parts: dict[str, dict[int, str]] = defaultdict(dict)

@@ -13,7 +13,7 @@ from paddle_pp_passes.ir.traits import traits_of
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.options import TensorStyle
 from paddle_pp_passes.passes.base import Pass
-from paddle_pp_passes.passes.folding.twins import Layer, Place, chain_between, layers_of
+from paddle_pp_passes.passes.folding.twins import Layer, Position, chain_between, layers_of
 from paddle_pp_passes.passes.tensor_parallel.patterns import styles_by_weight
 
 
@@ -22,7 +22,7 @@ class UnequalLayersError(CompileError):
 
 
 class FoldLayers(Pass):
-    """Of each long row of equal layers, keeps the first three and the last.
+    """Of each long stack of equal layers, keeps the first three and the last.
 
     Layers are equal if their ops are, whatever Python code made them. Where capture has left some
     out already, this checks the others.
@@ -45,23 +45,23 @@ class FoldLayers(Pass):
             for repeat in unit.repeats.runs:
                 finder.check(repeat, layers)
             return
-        rows = list(finder.rows(list(layers.values())))
-        unit.repeats = Repeats(tuple(Repeat.of([each.name for each in row]) for row in rows))
-        for row in rows:
-            _leave_out(row[1], row[2:-1])
+        stacks = list(finder.stacks(list(layers.values())))
+        unit.repeats = Repeats(tuple(Repeat.of([each.name for each in stack]) for stack in stacks))
+        for stack in stacks:
+            _leave_out(stack[1], stack[2:-1])
 
 
 class _Finder:
     def __init__(self, unit: Unit, styles: Mapping[str, TensorStyle]) -> None:
         self._unit, self._styles = unit, styles
 
-    def rows(self, layers: Sequence[Layer]) -> Iterator[list[Layer]]:
-        """The longest rows in which each layer is chained to the next in one way."""
+    def stacks(self, layers: Sequence[Layer]) -> Iterator[list[Layer]]:
+        """The longest stacks in which each layer is chained to the next in one way."""
         for carried, group in groupby(pairwise(layers), lambda pair: self._carried(*pair)):
             # Without the first: passes make what all layers share for its first reader.
-            row = [later for _, later in group]
-            if carried and len(row[2:-1]) >= FEWEST_COPIES:
-                yield row
+            stack = [later for _, later in group]
+            if carried and len(stack[2:-1]) >= FEWEST_COPIES:
+                yield stack
 
     def check(self, repeat: Repeat, layers: Mapping[str, Layer]) -> None:
         before, template = layers[repeat.before], layers[repeat.template]
@@ -74,7 +74,7 @@ class _Finder:
         if not is_chained or any(differing):
             raise UnequalLayersError(f"the layers after {repeat.template} are no copies of it")
 
-    def _carried(self, earlier: Layer, later: Layer) -> list[Place]:
+    def _carried(self, earlier: Layer, later: Layer) -> list[Position]:
         """The results that `earlier` hands to `later`; none unless one could stand for both."""
         if len(earlier.ops) != len(later.ops) or not _is_pure(later):
             return []
@@ -95,7 +95,7 @@ class _Finder:
         model, names = self._unit.model, filter(None, map(ops.state_name, layer.ops))
         return [
             (
-                self._unit.recipe.trains(key),
+                self._unit.optimizer.trains(key),
                 hasattr(model.weights[key].tensor, "trainable"),
                 self._unit.states[key].placement,
                 self._styles.get(key),

@@ -13,7 +13,7 @@ from paddle_pp_passes.ir.values import Operation, Program, Value, ValueId, value
 # The attributes that may begin with the name of the op's layer.
 _NAMING = ("pp_layer", "name", "output_name", state.GRADIENT_OF)
 
-Place = tuple[int, int]
+Position = tuple[int, int]
 """The index of an op within its layer, and that of one of its results."""
 
 
@@ -27,14 +27,14 @@ class Layer:
     """Of each op in the program."""
 
     @cached_property
-    def places(self) -> dict[ValueId, Place]:
+    def places(self) -> dict[ValueId, Position]:
         return {
             value_id(value): (index, slot)
             for index, op in enumerate(self.ops)
             for slot, value in enumerate(op.results())
         }
 
-    def value_at(self, place: Place) -> Value:
+    def value_at(self, place: Position) -> Value:
         return self.ops[place[0]].result(place[1])
 
     def own_names(self, op: Operation) -> dict[str, str]:
@@ -93,9 +93,9 @@ class Chain:
 
     shared: dict[ValueId, Value] = field(default_factory=dict)
     """The earlier layer reads the very same."""
-    from_previous: dict[ValueId, Place] = field(default_factory=dict)
+    from_previous: dict[ValueId, Position] = field(default_factory=dict)
     """Results of the earlier layer."""
-    from_next: dict[ValueId, Place] = field(default_factory=dict)
+    from_next: dict[ValueId, Position] = field(default_factory=dict)
     """In their stead the earlier layer reads these results of the later one, such as gradients."""
 
 

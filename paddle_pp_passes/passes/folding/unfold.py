@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from paddle.base.libpaddle import pir
 
-from paddle_pp_passes.analysis.patterns.outcomes import Outcomes
+from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcomes
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.repeats import Rename, Repeat, Repeats
@@ -45,7 +45,7 @@ class UnfoldLayers(Pass):
         states = repeats.spread(added, lambda each: each.name, _state_of_copy)
         unit.states = weights | {each.name: each for each in states}
         for name, result in unit.results.items():
-            if isinstance(result, Outcomes):
+            if isinstance(result, FusionOutcomes):
                 unit.results[name] = result.spread(repeats)
         unit.repeats = Repeats()
 

@@ -21,7 +21,7 @@ from paddle_pp_passes.options import MixedPrecision
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.passes.gradients import loss_scaling
 from paddle_pp_passes.passes.gradients.hooks import apply_hooks, check_hooks
-from paddle_pp_passes.passes.gradients.updates import Group, Updater, UpdateRewrite, group_of
+from paddle_pp_passes.passes.gradients.updates import ClipGroup, Updater, UpdateRewrite, group_of
 from paddle_pp_passes.schedule import Kind
 
 
@@ -47,12 +47,12 @@ class FinishStep(Pass):
     """How to adapt the loss scale, in a program that has one."""
     rewrite_update: UpdateRewrite | None = None
     """Gives an update the target's own kernels. It sees each distinct one once."""
-    only_to_predict: bool = False
+    only_to_estimate: bool = False
     """Leave out the updates that repeat another. Such plans cannot run."""
 
     def run(self, unit: Unit) -> None:
         # Not from the updates: a replica has none for a weight of which it owns no element.
-        trained = [key for key in unit.weight_stages if unit.recipe.trains(key)]
+        trained = [key for key in unit.weight_stages if unit.optimizer.trains(key)]
         _check_optimizer(unit, trained)
         hooks = unit.get(HOOKS)
         check_hooks(unit, hooks, is_sharded=unit.has(Fact.SHARDS))
@@ -61,7 +61,7 @@ class FinishStep(Pass):
         for update in unit.updates:
             by_stage[update.stage].append(update)
         flag_names = sorted({name for names in unit.get(reached.FLAGS).values() for name in names})
-        updater = Updater(unit, self.rewrite_update, is_folded=self.only_to_predict)
+        updater = Updater(unit, self.rewrite_update, is_folded=self.only_to_estimate)
 
         for rank in range(unit.schedule.num_ranks):
             stages = [s for s, owner in enumerate(unit.schedule.placement) if owner == rank]
@@ -95,7 +95,7 @@ class FinishEvaluation(Pass):
 
 
 def _check_optimizer(unit: Unit, trained: Sequence[str]) -> None:
-    for key in trained if unit.recipe.needs_whole_weights else ():
+    for key in trained if unit.optimizer.needs_whole_weights else ():
         if unit.has(Fact.SHARDS) or unit.states[key].type != unit.model.weights[key].full_type:
             raise ConfigError(
                 f"Lamb needs the norms of all of {key}, which sharding or tensor parallelism "
@@ -104,14 +104,16 @@ def _check_optimizer(unit: Unit, trained: Sequence[str]) -> None:
 
 
 def _agree_on_totals(
-    unit: Unit, updates: Sequence[Update], groups: Sequence[Group], flag_names: Sequence[str]
-) -> tuple[Value, dict[Group, Value], Value, dict[str, Value]]:
+    unit: Unit, updates: Sequence[Update], groups: Sequence[ClipGroup], flag_names: Sequence[str]
+) -> tuple[Value, dict[ClipGroup, Value], Value, dict[str, Value]]:
     """Publish the step's totals.
 
     Returns the factor from accumulators to gradients, each group's squared norm before that
     factor, the norm of all gradients, and each flag's sum over all ranks.
     """
-    terms: dict[Group, dict[tuple[int, str], list[Value]]] = {g: defaultdict(list) for g in groups}
+    terms: dict[ClipGroup, dict[tuple[int, str], list[Value]]] = {
+        g: defaultdict(list) for g in groups
+    }
     for update in updates:
         gradient, dtype = unit.refer(update.gradient), unit.states[update.gradient].type.dtype
         if dtype == "float16":  # It could not hold the square of 256.
@@ -147,7 +149,7 @@ def _agree_on_totals(
     return factor, dict(by_group), norm, dict(by_name)
 
 
-def _factor(group: Group, mean: Value, squares: dict[Group, Value]) -> Value:
+def _factor(group: ClipGroup, mean: Value, squares: dict[ClipGroup, Value]) -> Value:
     if group is None:
         return mean
     limit = paddle.full([], group.limit, "float64")

@@ -29,7 +29,7 @@ def check_hooks(unit: Unit, hooks: dict[str, TracedHooks], *, is_sharded: bool) 
             )
         for other in traced.keys.values():
             is_elsewhere = not set(unit.weight_stages[key]) <= set(unit.weight_stages[other])
-            if is_elsewhere and unit.recipe.trains(other):
+            if is_elsewhere and unit.optimizer.trains(other):
                 raise CompileError(
                     f"the gradient hook of {key} reads {other}, which another stage trains:\n"
                     f"{traced.line}"

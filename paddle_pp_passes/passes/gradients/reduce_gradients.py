@@ -30,7 +30,7 @@ class ReduceGradients(Pass):
     provides = (Fact.REDUCTIONS,)
 
     def run(self, unit: Unit) -> None:
-        unit.updates, holders = _plan_updates(unit)
+        unit.updates, holders = _choose_updates(unit)
         updates = [each for each in unit.updates if each.key not in unit.sharding.bucket_of]
         # Fusion stops at every change of dtype, and at a gradient that must stay alone.
         for update in sorted(
@@ -91,7 +91,7 @@ def _reduce_at_the_end(unit: Unit, gradient: str, rank: int, ring: int) -> None:
     collectives.keep_alone(reduced.get_defining_op())
 
 
-def _plan_updates(unit: Unit) -> tuple[list[Update], dict[str, list[int]]]:
+def _choose_updates(unit: Unit) -> tuple[list[Update], dict[str, list[int]]]:
     """Those of this replica's weights or pieces of them, and the pipeline ranks that hold each."""
     all_owners, updates, holders = Owners(unit), [], {}
     for key in dict.fromkeys((*unit.sharding.bucket_of, *unit.weight_stages)):

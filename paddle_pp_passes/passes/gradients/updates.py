@@ -20,7 +20,7 @@ from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.unit import Unit, Update
 from paddle_pp_passes.ir.values import Program, Value
 
-Group = NormClip | None
+ClipGroup = NormClip | None
 """The gradients that share a norm. None has those that no norm clips."""
 UpdateRewrite = Callable[[Unit, Program], None]
 """Changes a program that has the ops of one weight's update."""
@@ -28,9 +28,9 @@ UpdateRewrite = Callable[[Unit, Program], None]
 _LEARNING_RATE = State(state.LEARNING_RATE, StateKind.CONTROL, state.SCALAR)
 
 
-def group_of(unit: Unit, key: str) -> Group:
+def group_of(unit: Unit, key: str) -> ClipGroup:
     """The clip whose norm includes this weight's gradient, if any."""
-    clip = unit.recipe.clip(unit.model.weights[key])
+    clip = unit.optimizer.clip(unit.model.weights[key])
     return clip if isinstance(clip, NormClip) else None
 
 
@@ -43,14 +43,14 @@ class Updater:
         self,
         label: Label,
         updates: Sequence[Update],
-        factors: Mapping[Group, Value],
+        factors: Mapping[ClipGroup, Value],
         flags: Mapping[str, Value],
     ) -> None:
         """Scale each gradient by its group's factor, update its weight, and zero it."""
         unit, uncertain = self._unit, self._unit.get(reached.FLAGS)
         scalars: list[tuple[Value, Value]] = []
         rates: dict[str, Value] = {}
-        own_factors: dict[tuple[Group, str], Value] = {}
+        own_factors: dict[tuple[ClipGroup, str], Value] = {}
         with builder.inserting(label):
             for update in updates:
                 group, dtype = group_of(unit, update.key), unit.states[update.weight].type.dtype
@@ -108,9 +108,9 @@ class Updater:
         found = [states[update.gradient], held, working]
         for multiplier in state.MULTIPLIER_SLOTS:
             fed = State(state.slot_name(update.key, multiplier), StateKind.CONTROL, state.SCALAR)
-            is_varying = update.key in self._unit.recipe.varying
+            is_varying = update.key in self._unit.optimizer.varying
             found.append(states.setdefault(fed.name, fed) if is_varying else None)
-        for slot in self._unit.recipe.slots(weight, held.type):
+        for slot in self._unit.optimizer.slots(weight, held.type):
             name, span = (
                 state.slot_name(held.name, slot.name),
                 held.span if slot.per_element else None,
@@ -122,14 +122,14 @@ class Updater:
         return found
 
     def _kind(self, update: Update, states: Sequence[State | None]) -> Hashable:
-        recipe, weight = self._unit.recipe, self._unit.model.weights[update.key]
-        clip = recipe.clip(weight)
+        optimizer, weight = self._unit.optimizer, self._unit.model.weights[update.key]
+        clip = optimizer.clip(weight)
         # With ClipGradByNorm each weight is a group, whose factor is freed after its update.
         kept: object = clip if self._is_folded or isinstance(clip, ValueClip) else None
         is_certain = update.key not in self._unit.get(reached.FLAGS)
-        # A prediction leaves out no update that has a state of its own to declare.
+        # An estimate leaves out no update that has a state of its own to declare.
         kept = kept if is_certain or not self._is_folded else update.key
-        return recipe.treatment(weight), kept, *(each and each.type for each in states[:4])
+        return optimizer.treatment(weight), kept, *(each and each.type for each in states[:4])
 
     def _build(
         self,
@@ -145,13 +145,13 @@ class Updater:
     ) -> list[Value]:
         unit = self._unit
         gradient = accumulator = builder.multiply_in_place(gradient, factor, unit.target)
-        if isinstance(clip := unit.recipe.clip(weight), ValueClip):
+        if isinstance(clip := unit.optimizer.clip(weight), ValueClip):
             gradient = gradient.clip(clip.low, clip.high)
         if rate_factor is not None and decay is not None:
             rate = rate * rate_factor.astype(rate.dtype)
-            if unit.recipe.name == "AdamW":
+            if unit.optimizer.name == "AdamW":
                 builder.add_in_place(value, value * -(rate * decay.astype(rate.dtype)))
-        unit.recipe.append_update(weight, value, gradient, rate, slots)
+        unit.optimizer.append_update(weight, value, gradient, rate, slots)
         if working is not None:
             builder.overwrite(working, value.astype(working.dtype))
         # Zeroing each gradient right after its update finds it in the cache.

@@ -38,7 +38,7 @@ class Differentiate(Pass):
                 outputs[name] = op.operand_source(0)
             elif name := ops.state_name(op):
                 key = unit.states[name].key
-                if key and unit.recipe.trains(key) and not op.result(0).stop_gradient:
+                if key and unit.optimizer.trains(key) and not op.result(0).stop_gradient:
                     weights.append((key, op.result(0)))
 
         with builder.inserting(Label(Role.BACKWARD)):

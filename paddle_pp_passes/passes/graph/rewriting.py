@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from paddle_pp_passes.analysis.patterns.attention import Heads
 from paddle_pp_passes.analysis.patterns.matching import made_by, ops_between, stops_a_gradient
-from paddle_pp_passes.analysis.patterns.outcomes import Outcome, Outcomes
+from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOutcomes
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.replacement import Replacement, replace_ops
 from paddle_pp_passes.ir.values import Operation, Program, Value, dtype_name
@@ -16,11 +16,11 @@ class Fuser:
     """Collects the patterns of a program that is not differentiated yet, then replaces them."""
 
     def __init__(self) -> None:
-        self.outcomes = Outcomes()
+        self.outcomes = FusionOutcomes()
         self._replacements: list[Replacement] = []
 
     def refuse(self, fusion: str, anchor: Operation, obstacle: str) -> None:
-        self.outcomes.append(Outcome(fusion, labels.layer(anchor), obstacle))
+        self.outcomes.append(FusionOutcome(fusion, labels.layer(anchor), obstacle))
 
     def fuse(
         self,
@@ -41,7 +41,7 @@ class Fuser:
         replaced = ops_between([each for each in operands if each is not None], old)
         if not obstacle and not old.stop_gradient and any(map(stops_a_gradient, replaced)):
             obstacle = "the model stops a gradient within it"
-        self.outcomes.append(Outcome(fusion, labels.layer(anchor), obstacle or None))
+        self.outcomes.append(FusionOutcome(fusion, labels.layer(anchor), obstacle or None))
         if not obstacle:
             guarded = any(map(labels.keeps_precision, replaced if rounding is None else rounding))
             self._replacements.append(

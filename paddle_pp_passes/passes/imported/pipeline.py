@@ -20,7 +20,7 @@ from paddle_pp_passes.passes.plan.plan_passes import plan_passes
 
 
 @register_pass
-class Pipeline(BuildSchedule):
+class PipelinePass(BuildSchedule):
     """Runs the passes that turn one rank's training program into a plan."""
 
     name: ClassVar[str] = "pp_pipeline"

@@ -19,7 +19,7 @@ from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.passes.partition.schedule import BuildSchedule
 from paddle_pp_passes.schedule import canonical_name, lower
 from paddle_pp_passes.schedule.auto.fitting import Fitted, Option, Workload, fit
-from paddle_pp_passes.schedule.layout import Placement, candidate_placements, stages_by_rank
+from paddle_pp_passes.schedule.stages import StagePlacement, candidate_placements, stages_by_rank
 
 _EFFORT = 0.3
 
@@ -30,7 +30,7 @@ class ScheduleSearch:
 
     workload: Workload
     options: tuple[Option, ...]
-    fixed_bytes: dict[Placement, list[float]]
+    fixed_bytes: dict[StagePlacement, list[float]]
     """For each placement, what each rank holds whatever the order of its jobs."""
 
     def best(self, reserved: Sequence[float]) -> Fitted:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
-from paddle_pp_passes.analysis.verify.accesses import Buffer, Lifetime, TrackedOp, tracked_ops_of
+from paddle_pp_passes.analysis.verify.accesses import Buffer, Persistence, TrackedOp, tracked_ops_of
 from paddle_pp_passes.ir import builder, labels, ops, views
 from paddle_pp_passes.ir.distributed import collectives, streams
 from paddle_pp_passes.ir.labels import Label
@@ -223,7 +223,7 @@ def _joins_across_jobs(
     tracked_ops: Mapping[str, Sequence[TrackedOp]],
     unfinished: Mapping[str, Sequence[TrackedOp]],
 ) -> Iterator[_Join]:
-    for lifetime in (Lifetime.MICROBATCH, Lifetime.STATE):
+    for lifetime in (Persistence.MICROBATCH, Persistence.STATE):
         needs = _needs(plan, tracked_ops, unfinished, lifetime)
         for (program, _, _), pairs in needs.items():
             position = min(position for position, _ in pairs)
@@ -235,7 +235,7 @@ def _needs(
     plan: RankPlan,
     tracked_ops: Mapping[str, Sequence[TrackedOp]],
     unfinished: Mapping[str, Sequence[TrackedOp]],
-    lifetime: Lifetime,
+    lifetime: Persistence,
 ) -> dict[tuple[str, str, str | None], set[tuple[int, TrackedOp]]]:
     """The ops that must wait for an earlier job's op on another stream.
 
@@ -256,7 +256,7 @@ def _needs(
         for name, own in tracked_ops.items()
     }
 
-    is_state = lifetime is Lifetime.STATE
+    is_state = lifetime is Persistence.STATE
     running: dict[int, set[TrackedOp]] = defaultdict(set)
     met: dict[str, set[TrackedOp]] = defaultdict(set)
     for job in plan.jobs if users else ():

@@ -18,7 +18,7 @@ from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, Value, value_id
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.passes.sharding.op_graph import GraphBuilder, work_ops
-from paddle_pp_passes.schedule.ops import Graph, Node, NodeKind, Policy, order_ops, plan_loads
+from paddle_pp_passes.schedule.ops import NodeKind, OpGraph, OpNode, Policy, choose_loads, order_ops
 
 
 class _Reader(NamedTuple):
@@ -99,25 +99,25 @@ def _graph(
     subprogram: SubProgram,
     readers: list[tuple[Operation, list[Read]]],
     held: int,
-) -> tuple[Graph, dict[int, FlatBucket | _Reader]]:
+) -> tuple[OpGraph, dict[int, FlatBucket | _Reader]]:
     """The scheduler's graph of the job, and the gather or op that each node stands for.
 
     Up to `held` bytes stay gathered from one reader to the next.
     """
     graph = GraphBuilder(subprogram, unit.buffer_of)
     sizes = [{flat: flat.type.nbytes for flat in flats_needed(reads)} for _, reads in readers]
-    loads, served = plan_loads(sizes, held)
+    loads, served = choose_loads(sizes, held)
     nodes = []
     for flat in loads:
         replicas, nbytes = unit.rings.gather(flat.bucket.group).groups[0], flat.type.nbytes
         seconds = model.collective_seconds("all_gather", nbytes, replicas)
-        nodes.append(graph.add(Node(NodeKind.GATHER, seconds, nbytes)))
+        nodes.append(graph.add(OpNode(NodeKind.GATHER, seconds, nbytes)))
     meanings: dict[int, FlatBucket | _Reader] = dict(zip(nodes, loads, strict=True))
     for (op, reads), own in zip(readers, served, strict=True):
         gathers = {flat: nodes[load] for flat, load in own.items()}
         node = graph.add_op(op, model.seconds(op), list(gathers.values()))
         meanings[node] = _Reader(op, reads, gathers)
-    return Graph(graph.nodes), meanings
+    return OpGraph(graph.nodes), meanings
 
 
 def _emit(

@@ -11,14 +11,14 @@ from paddle_pp_passes.ir.split import SubProgram, is_copied_to_users, tensor_inp
 from paddle_pp_passes.ir.traits import traits_of
 from paddle_pp_passes.ir.traits.work import size_in_bytes
 from paddle_pp_passes.ir.values import Operation, Value, is_tensor, value_id
-from paddle_pp_passes.schedule.ops import Node, NodeKind
+from paddle_pp_passes.schedule.ops import NodeKind, OpNode
 
 
 class GraphBuilder:
     """Builds a job's dependency graph. Any topological order of its nodes computes the same."""
 
     def __init__(self, subprogram: SubProgram, buffer_of: Callable[[str], str]) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[OpNode] = []
         self._roots = ops.alias_roots(ops.ops_of(subprogram.program))
         named = subprogram.named_values()
         self._states = {value_id(named[name]): buffer_of(name) for name in subprogram.states}
@@ -27,10 +27,10 @@ class GraphBuilder:
         self._readers: dict[Hashable, list[int]] = defaultdict(list)  # Since the last writer.
         self._last_effect: list[int] = []
         for name in sorted(subprogram.inputs):
-            made = self.add(Node(NodeKind.INPUT, nbytes=size_in_bytes(named[name])))
+            made = self.add(OpNode(NodeKind.INPUT, nbytes=size_in_bytes(named[name])))
             self._makers[value_id(named[name])] = made
 
-    def add(self, node: Node) -> int:
+    def add(self, node: OpNode) -> int:
         self.nodes.append(node)
         return len(self.nodes) - 1
 
@@ -51,7 +51,9 @@ class GraphBuilder:
         made = [value for value in ops.outputs(op) if value_id(value) not in self._roots]
         self._makers |= {value_id(value): index for value in made}
         earlier = tuple(other for other in after if other != index)
-        return self.add(Node(_kind(op), seconds, sum(map(size_in_bytes, made)), (*reads,), earlier))
+        return self.add(
+            OpNode(_kind(op), seconds, sum(map(size_in_bytes, made)), (*reads,), earlier)
+        )
 
     def _buffer(self, value: Value) -> Hashable:
         root = value_id(self._roots.get(value_id(value), value))

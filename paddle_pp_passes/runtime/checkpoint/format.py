@@ -119,7 +119,7 @@ class Checkpoint:
         """What a rank of any layout holds of a tensor: flat, if the part has a span."""
         self.check_part(part)
         stored_parts = self.tensors[part.key, part.slot]
-        dtype, shape = self._layout(stored_parts[0])
+        dtype, shape = self._type_of(stored_parts[0])
         array = np.zeros(part.span[1] - part.span[0] if part.span else shape, dtype)
         for stored in stored_parts:
             if any(self._copies(stored, part)):
@@ -130,7 +130,7 @@ class Checkpoint:
 
     def check_part(self, part: Part) -> None:
         """Raise if `read_part` would meet any damage."""
-        self._layout(self.tensors[part.key, part.slot][0])
+        self._type_of(self.tensors[part.key, part.slot][0])
         for stored in self.tensors[part.key, part.slot]:
             name = stored.file, stored.name
             if name not in self._sound and any(self._copies(stored, part)):
@@ -146,7 +146,7 @@ class Checkpoint:
         """Write the weights as one safetensors file, under the model's own keys."""
         arrays: dict[str, LazyArray] = {}
         for key, weight in self.manifest.weights.items():
-            dtype, _ = self._layout(self.tensors[key, None][0])
+            dtype, _ = self._type_of(self.tensors[key, None][0])
             array = LazyArray(weight.shape, dtype, functools.partial(self.read, key))
             arrays |= dict.fromkeys(weight.saved_keys, array)
         with _writing(file), _replacing(file) as draft:
@@ -154,12 +154,12 @@ class Checkpoint:
 
     def _copies(self, stored: StoredPart, part: Part) -> Iterator[Copy]:
         if part.span is None:
-            return iter([Copy(0, 0, math.prod(self._layout(stored)[1]))])
+            return iter([Copy(0, 0, math.prod(self._type_of(stored)[1]))])
         return overlap(stored.part, part, self.manifest.weights[part.key].shape)
 
-    def _layout(self, stored: StoredPart) -> tuple[np.dtype, tuple[int, ...]]:
+    def _type_of(self, stored: StoredPart) -> tuple[np.dtype, tuple[int, ...]]:
         with self._reading(stored) as file:
-            return file.layout(stored.name)
+            return file.type_of(stored.name)
 
     @contextlib.contextmanager
     def _reading(self, stored: StoredPart) -> Iterator[TensorFile]:

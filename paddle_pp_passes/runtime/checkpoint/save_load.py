@@ -67,7 +67,7 @@ def load(training: TrainingState, folder: Path, *, weights_only: bool) -> dict[s
         checkpoint = Checkpoint(folder)
         _check_model(checkpoint, _stored_weights(training))
         if not weights_only:
-            _check_optimizer(checkpoint, training.unit.recipe.name, wanted)
+            _check_optimizer(checkpoint, training.unit.optimizer.name, wanted)
         parked = (Part.of(each, rank) for each in to_park(checkpoint))
         for part in (*(part for *_, part in held), *parked):
             if part[:2] in checkpoint.tensors:
@@ -92,8 +92,8 @@ def load(training: TrainingState, folder: Path, *, weights_only: bool) -> dict[s
     training.refresh_working_copies()
     if not weights_only:
         training.seed, training.steps_done = manifest.seed, manifest.steps_done
-        if manifest.lr_scheduler and training.unit.recipe.scheduler:
-            training.unit.recipe.scheduler.set_state_dict(manifest.lr_scheduler)
+        if manifest.lr_scheduler and training.unit.optimizer.scheduler:
+            training.unit.optimizer.scheduler.set_state_dict(manifest.lr_scheduler)
         for store in training.stores().values():
             for name in manifest.scalars.keys() & store.states.keys():
                 store.fill(name, manifest.scalars[name])
@@ -135,16 +135,16 @@ def _stored_weights(training: TrainingState) -> dict[str, StoredWeight]:
             saved_keys=weight.saved_keys,
         )
         for key, weight in training.unit.model.weights.items()
-        if weight.saved_keys or training.unit.recipe.trains(key)
+        if weight.saved_keys or training.unit.optimizer.trains(key)
     }
 
 
 def _manifest(training: TrainingState, parts: list[Any], extra: Mapping[str, Any]) -> Manifest:
-    scheduler, store = training.unit.recipe.scheduler, next(iter(training.stores().values()))
+    scheduler, store = training.unit.optimizer.scheduler, next(iter(training.stores().values()))
     return Manifest(
         steps_done=training.steps_done,
         seed=training.seed,
-        optimizer=training.unit.recipe.name,
+        optimizer=training.unit.optimizer.name,
         lr_scheduler=scheduler and _as_json(scheduler.state_dict(), "the LR scheduler's state"),
         scalars={name: float(store.read(name)) for name in _SCALARS if name in store.states},
         extra=_as_json(dict(extra), "extra"),

@@ -74,13 +74,13 @@ class TensorFile:
             self._header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
             self._data_start = stream.tell()
 
-    def layout(self, name: str) -> tuple[np.dtype, tuple[int, ...]]:
+    def type_of(self, name: str) -> tuple[np.dtype, tuple[int, ...]]:
         entry = self._header[name]
         return np.dtype(_DTYPE_NAMES[entry["dtype"]]), tuple(entry["shape"])
 
     def checksum(self, name: str) -> int:
         start, end = self._header[name]["data_offsets"]
-        checksum = _layout_checksum(*self.layout(name))
+        checksum = _layout_checksum(*self.type_of(name))
         with self._file.open("rb") as stream:
             stream.seek(self._data_start + start)
             for offset in range(start, end, _PIECE_BYTES):

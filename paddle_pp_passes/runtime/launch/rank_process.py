@@ -25,8 +25,8 @@ from paddle_pp_passes import errors
 from paddle_pp_passes.decoding import escape_controls
 from paddle_pp_passes.runtime.launch.signals import TERMINATED_STATUS, Terminated
 
-Event = dict[str, Any]
-Report = Callable[[Event], None]
+RankEvent = dict[str, Any]
+Report = Callable[[RankEvent], None]
 
 REQUEST_FILE = "request.json"
 EVENTS_FILE = "events.jsonl"
@@ -57,7 +57,7 @@ def reporter(folder: Path, rank: int) -> Report:
     """A function that appends an event about `rank` to the supervisor's file in `folder`."""
     events = os.open(folder / EVENTS_FILE, _APPEND)
 
-    def report(event: Event) -> None:
+    def report(event: RankEvent) -> None:
         os.write(events, (json.dumps(event | {"rank": rank}) + "\n").encode())
 
     return report
@@ -81,7 +81,7 @@ def signal_at_parent_exit(number: signal.Signals) -> None:
 def with_watchdog(show: Report, timeout: float) -> Report:
     """`show`, in a process that ends itself if it has nothing to report for too long."""
 
-    def report(event: Event) -> None:
+    def report(event: RankEvent) -> None:
         # This timer is a C thread: it prints every stack and exits even if the GIL is held.
         if event["kind"] != "preparing":  # tokenizing takes as long as it takes
             faulthandler.dump_traceback_later(timeout + STALL_MARGIN_SECONDS, exit=True)
@@ -138,7 +138,7 @@ def _run_supervised(folder: Path) -> NoReturn:
     _leave(0)
 
 
-def _describe(error: BaseException) -> Event:
+def _describe(error: BaseException) -> RankEvent:
     """The nearest of our error classes, or None, and a message."""
     ours = [kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__]
     if ours:

@@ -19,7 +19,7 @@ import psutil
 from paddle_pp_passes import errors
 from paddle_pp_passes.errors import PeerError, RunError
 from paddle_pp_passes.runtime.launch import launcher, rank_process, signals
-from paddle_pp_passes.runtime.launch.rank_process import Event, Report, log_file, naming_rank
+from paddle_pp_passes.runtime.launch.rank_process import RankEvent, Report, log_file, naming_rank
 from paddle_pp_passes.runtime.launch.tuning import user_environment
 from paddle_pp_passes.runtime.paddle_version import (
     require_paddle,
@@ -144,7 +144,7 @@ class _Supervisor:
         self._unread = b""
         self._processes: dict[int, psutil.Process] = {}
         self._finished: set[int] = set()
-        self._failures: dict[int, Event] = {}  # in the order of their arrival
+        self._failures: dict[int, RankEvent] = {}  # in the order of their arrival
         self._deaths: dict[int, int] = {}  # the status of each rank that ended without a word
         self._stopped_early = False
         self._sigterm_at: float | None = None
@@ -205,11 +205,11 @@ class _Supervisor:
             self._launcher.kill()
             self._launcher.wait()
 
-    def _new_events(self) -> list[Event]:
+    def _new_events(self) -> list[RankEvent]:
         *lines, self._unread = (self._unread + self._events.read()).split(b"\n")
         return [json.loads(line) for line in lines]
 
-    def _note(self, event: Event) -> None:
+    def _note(self, event: RankEvent) -> None:
         rank, self._last_heard = event["rank"], time.monotonic()
         if event["kind"] == "started":
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from paddle_pp_passes.schedule.actions import B
 from paddle_pp_passes.schedule.costs import Costs
-from paddle_pp_passes.schedule.layout import count_ranks, stages_by_rank
+from paddle_pp_passes.schedule.stages import count_ranks, stages_by_rank
 
 ROUNDING = 1e-9  # the relative error of a sum of job times
 

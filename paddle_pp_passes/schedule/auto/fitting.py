@@ -16,7 +16,7 @@ from paddle_pp_passes.schedule.auto.bound import lower_bound
 from paddle_pp_passes.schedule.auto.limits import least_memory
 from paddle_pp_passes.schedule.auto.portfolio import search
 from paddle_pp_passes.schedule.costs import Costs
-from paddle_pp_passes.schedule.layout import Placement, stages_by_rank
+from paddle_pp_passes.schedule.stages import StagePlacement, stages_by_rank
 from paddle_pp_passes.schedule.timing import earliest_times
 
 # Another search must be able to gain this share of the step.
@@ -86,7 +86,7 @@ class Workload:
 class Option(NamedTuple):
     """A placement, and the bytes that each rank then has for its jobs."""
 
-    placement: Placement
+    placement: StagePlacement
     room: tuple[float, ...]
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from paddle_pp_passes.schedule.auto.problem import Problem, Rows, Timed
 
 
-class Policy(NamedTuple):
+class Priorities(NamedTuple):
     """The list scheduler's priorities. The oldest micro-batch goes first, after these offsets."""
 
     f_stride: float  # micro-batches added to an F for each stage before it
@@ -22,7 +22,7 @@ class Policy(NamedTuple):
     pace: float  # the least time between two micro-batches' starts, in steady-state periods
 
 
-def list_schedule(problem: Problem, policy: Policy) -> Timed:
+def list_schedule(problem: Problem, policy: Priorities) -> Timed:
     """Build rows within the memory limit. A W runs when its rank is idle, or an F needs room."""
     count, stages, no_job = problem.microbatches, len(problem.placement), problem.size
     duration, growth, rank_of, unknown = problem.duration, problem.growth, problem.rank, math.inf

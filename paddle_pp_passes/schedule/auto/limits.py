@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from paddle_pp_passes.errors import ScheduleMemoryError
 from paddle_pp_passes.schedule.costs import Costs
-from paddle_pp_passes.schedule.layout import Placement, stages_by_rank
+from paddle_pp_passes.schedule.stages import StagePlacement, stages_by_rank
 
 
 def least_memory(placement: Sequence[int], costs: Costs) -> list[float]:
@@ -23,7 +23,9 @@ def one_f_one_b_peak(ranks: int, microbatches: int, costs: Costs) -> float:
     return max(min(microbatches, ranks - rank) * act for rank, act in enumerate(held))
 
 
-def with_default_limit(costs: Costs, placements: Sequence[Placement], microbatches: int) -> Costs:
+def with_default_limit(
+    costs: Costs, placements: Sequence[StagePlacement], microbatches: int
+) -> Costs:
     """Without a limit, allow 1F1B's peak, or one micro-batch if even that needs more."""
     if costs.memory_limit is not None:
         return costs
@@ -32,13 +34,13 @@ def with_default_limit(costs: Costs, placements: Sequence[Placement], microbatch
     return replace(costs, memory_limit=max(usual, least))
 
 
-def placements_that_fit(placements: Sequence[Placement], costs: Costs) -> list[Placement]:
+def placements_that_fit(placements: Sequence[StagePlacement], costs: Costs) -> list[StagePlacement]:
     """The placements with room for one micro-batch. If none has, raise with the least limit."""
     ranks = max(placements[0]) + 1
     needs = {placement: least_memory(placement, costs) for placement in placements}
     capacity = costs.capacities(ranks)
 
-    def shortfall(placement: Placement) -> float:
+    def shortfall(placement: StagePlacement) -> float:
         return max(need - room for need, room in zip(needs[placement], capacity, strict=True))
 
     if fitting := [placement for placement in placements if shortfall(placement) <= 0]:

@@ -15,14 +15,14 @@ from paddle_pp_passes.errors import ScheduleError
 from paddle_pp_passes.schedule.actions import Schedule
 from paddle_pp_passes.schedule.auto import periodic, starts
 from paddle_pp_passes.schedule.auto.bound import gap, lower_bound
-from paddle_pp_passes.schedule.auto.greedy import Policy, list_schedule
+from paddle_pp_passes.schedule.auto.greedy import Priorities, list_schedule
 from paddle_pp_passes.schedule.auto.limits import placements_that_fit, with_default_limit
 from paddle_pp_passes.schedule.auto.merging import merge_where_free
 from paddle_pp_passes.schedule.auto.problem import Problem, Timed
 from paddle_pp_passes.schedule.auto.sweep import Shake, sweep
 from paddle_pp_passes.schedule.costs import Costs
-from paddle_pp_passes.schedule.layout import (
-    Placement,
+from paddle_pp_passes.schedule.stages import (
+    StagePlacement,
     candidate_placements,
     check_count,
     check_sizes,
@@ -115,7 +115,7 @@ class _Trial(NamedTuple):
 
     makespan: float
     problem: Problem
-    policy: Policy
+    policy: Priorities
 
 
 class _Finished(Exception):
@@ -124,7 +124,7 @@ class _Finished(Exception):
 
 class _Search:
     def __init__(
-        self, bounds: dict[Placement, float], microbatches: int, costs: Costs, effort: float
+        self, bounds: dict[StagePlacement, float], microbatches: int, costs: Costs, effort: float
     ) -> None:
         self._bounds = bounds
         self._problems = [
@@ -180,14 +180,14 @@ class _Search:
     def _can_win(self, problem: Problem) -> bool:
         return gap(self._best.makespan, self._bounds[problem.placement]) > 0
 
-    def _try_policy(self, problem: Problem, policy: Policy) -> None:
+    def _try_policy(self, problem: Problem, policy: Priorities) -> None:
         self._spend(1)
         timed = list_schedule(problem, policy)
         if timed.makespan < math.inf:
             polished = self._polish(self._keep(problem, timed))
             self._trials.append(_Trial(polished.makespan, problem, policy))
 
-    def _next_policy(self) -> tuple[Problem, Policy]:
+    def _next_policy(self) -> tuple[Problem, Priorities]:
         """A variation on one of the best policies so far, or now and then a new one."""
         random = self._random
         trials = [trial for trial in self._trials if self._can_win(trial.problem)]

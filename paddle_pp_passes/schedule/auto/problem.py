@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from paddle_pp_passes.schedule.actions import Action, B, F, I, Kind, Schedule, W
 from paddle_pp_passes.schedule.costs import Costs
-from paddle_pp_passes.schedule.layout import Placement
+from paddle_pp_passes.schedule.stages import StagePlacement
 
 Rows = list[list[int]]
 
@@ -44,7 +44,7 @@ class Problem:
     A B is an I that does all the work, and a W that does nothing.
     """
 
-    placement: Placement
+    placement: StagePlacement
     microbatches: int
     costs: Costs
     capacity: list[float]
@@ -58,7 +58,7 @@ class Problem:
     direction: int = 1  # -1 in the mirror
 
     @classmethod
-    def of(cls, placement: Placement, microbatches: int, costs: Costs) -> Problem:
+    def of(cls, placement: StagePlacement, microbatches: int, costs: Costs) -> Problem:
         """The problem with every backward split."""
         stages = range(len(placement))
         streams = [(s, F) for s in stages] + [(s, k) for k in (I, W) for s in reversed(stages)]

@@ -9,21 +9,21 @@ from typing import TypeVar
 from paddle_pp_passes.schedule import generators
 from paddle_pp_passes.schedule.actions import B
 from paddle_pp_passes.schedule.auto import periodic
-from paddle_pp_passes.schedule.auto.greedy import Policy
+from paddle_pp_passes.schedule.auto.greedy import Priorities
 from paddle_pp_passes.schedule.auto.problem import Problem, Rows
-from paddle_pp_passes.schedule.layout import looped_placement, v_placement
+from paddle_pp_passes.schedule.stages import looped_placement, v_placement
 
 _Item = TypeVar("_Item")
 
 _FORWARDS_FIRST = 1e6
 # Policies that complement each other on random problems, best first.
 FIRST_POLICIES = (
-    Policy(1.0, 0.5, _FORWARDS_FIRST, 0.0, 1.3, 0.5),
-    Policy(0.0, 0.0, 0.0, 0.0, 0.0, 0.0),
-    Policy(1.0, 1.0, -2.0, 0.5, 0.7, 1.0),
-    Policy(0.25, 0.1, _FORWARDS_FIRST, 0.0, 1.0, 0.0),
-    Policy(1.0, 0.25, _FORWARDS_FIRST, 0.5, 1.3, 0.8),
-    Policy(0.1, 0.25, 0.5, 0.5, 1.0, 0.9),
+    Priorities(1.0, 0.5, _FORWARDS_FIRST, 0.0, 1.3, 0.5),
+    Priorities(0.0, 0.0, 0.0, 0.0, 0.0, 0.0),
+    Priorities(1.0, 1.0, -2.0, 0.5, 0.7, 1.0),
+    Priorities(0.25, 0.1, _FORWARDS_FIRST, 0.0, 1.0, 0.0),
+    Priorities(1.0, 0.25, _FORWARDS_FIRST, 0.5, 1.3, 0.8),
+    Priorities(0.1, 0.25, 0.5, 0.5, 1.0, 0.9),
 )
 
 
@@ -38,8 +38,8 @@ def stretch(random: Random, count: int) -> range:
     return pick(random, (range(at, at + 1), range(at + 1), range(at, count)))
 
 
-def random_policy(random: Random) -> Policy:
-    return Policy(
+def random_policy(random: Random) -> Priorities:
+    return Priorities(
         f_stride=pick(random, (0.0, 0.1, 0.25, 0.5, 1.0)),
         i_stride=pick(random, (0.0, 0.1, 0.25, 0.5, 1.0)),
         i_lag=pick(random, (-_FORWARDS_FIRST, -2.0, 0.0, 0.5, 2.0, *[_FORWARDS_FIRST] * 2)),
@@ -49,10 +49,10 @@ def random_policy(random: Random) -> Policy:
     )
 
 
-def vary(policy: Policy, random: Random) -> Policy:
+def vary(policy: Priorities, random: Random) -> Priorities:
     """A random variation of the policy, with about a third of its fields and its pace redrawn."""
     fields = zip(policy, random_policy(random), strict=True)
-    mixed = Policy(*(new if random.random() < 0.3 else old for old, new in fields))
+    mixed = Priorities(*(new if random.random() < 0.3 else old for old, new in fields))
     return mixed._replace(pace=mixed.pace * (0.95 + 0.1 * random.random()))
 
 

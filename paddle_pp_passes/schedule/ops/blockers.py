@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from paddle_pp_passes.schedule.ops.graph import Graph
+from paddle_pp_passes.schedule.ops.graph import OpGraph
 
 _NONE, _SEVERAL = -1, -2
 
@@ -15,7 +15,7 @@ class Blockers:
     An op's state changes at most twice, so taking all the gathers is linear in the graph.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: OpGraph) -> None:
         self._graph = graph
         self._blocker: list[int] = []
         self._votes: list[Counter[int]] = []  # The blockers of each node's needs.

@@ -17,7 +17,7 @@ class NodeKind(IntEnum):
     OUTPUT = 4  # What it reads outlives the job.
 
 
-class Node(NamedTuple):
+class OpNode(NamedTuple):
     """One op. Its result is allocated when it starts, and freed after its last reader."""
 
     kind: NodeKind
@@ -28,7 +28,7 @@ class Node(NamedTuple):
     """The nodes that it must follow although it does not keep their results alive."""
 
 
-class Outcome(NamedTuple):
+class SimulatedRun(NamedTuple):
     """A simulated run."""
 
     seconds: float
@@ -40,10 +40,10 @@ class Outcome(NamedTuple):
     """The most that gathers held at once."""
 
 
-class Graph:
+class OpGraph:
     """A dependency graph. Nodes are known by their positions, and follow those that they need."""
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
+    def __init__(self, nodes: Iterable[OpNode]) -> None:
         self.nodes = [node._replace(reads=tuple(dict.fromkeys(node.reads))) for node in nodes]
         self.needs = [tuple(dict.fromkeys(node.reads + node.after)) for node in self.nodes]
         self.users: list[list[int]] = [[] for _ in self.nodes]
@@ -85,7 +85,7 @@ class Graph:
                 gathered -= self.nodes[dead].nbytes * self.is_gather[dead]
         return peak, gathered_peak
 
-    def simulate(self, order: Sequence[int]) -> Outcome:
+    def simulate(self, order: Sequence[int]) -> SimulatedRun:
         """Time an order. Compute, gathers and reductions each have a stream."""
         ends = [0.0] * len(self.nodes)
         link_ends = {NodeKind.GATHER: 0.0, NodeKind.REDUCE: 0.0}
@@ -101,4 +101,4 @@ class Graph:
             exposed += start - otherwise
             ends[index] = now = start + node.seconds
         gathering = sum(node.seconds for node in self.nodes if node.kind is NodeKind.GATHER)
-        return Outcome(max(ends, default=0.0), gathering, exposed, *self.peaks(order))
+        return SimulatedRun(max(ends, default=0.0), gathering, exposed, *self.peaks(order))

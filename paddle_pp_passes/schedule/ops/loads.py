@@ -9,7 +9,7 @@ from typing import TypeVar
 _Key = TypeVar("_Key", bound=Hashable)
 
 
-def plan_loads(
+def choose_loads(
     steps: Sequence[Mapping[_Key, int]], budget: int
 ) -> tuple[list[_Key], list[dict[_Key, int]]]:
     """`steps` has the buckets that each op reads, with their sizes.

@@ -10,12 +10,12 @@ from typing import Literal
 
 from paddle_pp_passes.errors import ScheduleMemoryError
 from paddle_pp_passes.schedule.ops.blockers import Blockers
-from paddle_pp_passes.schedule.ops.graph import Graph, NodeKind
+from paddle_pp_passes.schedule.ops.graph import NodeKind, OpGraph
 
 Policy = Literal["prefetch", "fast_free", "least_memory"]
 
 
-def order_ops(graph: Graph, policy: Policy = "prefetch", budget: float = math.inf) -> list[int]:
+def order_ops(graph: OpGraph, policy: Policy = "prefetch", budget: float = math.inf) -> list[int]:
     """An order of all nodes in which gathers never hold more than `budget` bytes.
 
     Where the policy's order does not fit, fast free's is tried, and then the graph's own.
@@ -40,7 +40,7 @@ def order_ops(graph: Graph, policy: Policy = "prefetch", budget: float = math.in
     return _gather_early(graph, order, budget) if policy == "prefetch" else order
 
 
-def _gather_on_demand(graph: Graph, work: Iterable[int]) -> list[int]:
+def _gather_on_demand(graph: OpGraph, work: Iterable[int]) -> list[int]:
     """Complete an order of `graph.work`, with each gather just before its first user."""
     order = dict.fromkeys(graph.of_kind(NodeKind.INPUT))
     for index in work:
@@ -48,7 +48,7 @@ def _gather_on_demand(graph: Graph, work: Iterable[int]) -> list[int]:
     return list(order | dict.fromkeys(graph.of_kind(NodeKind.GATHER)))
 
 
-def _gather_early(graph: Graph, order: Sequence[int], budget: float) -> list[int]:
+def _gather_early(graph: OpGraph, order: Sequence[int], budget: float) -> list[int]:
     """Start each gather once there is room. None overtakes another, so each fits when it is due."""
     waiting = deque(index for index in order if graph.is_gather[index])
     early: list[int] = []
@@ -63,13 +63,13 @@ def _gather_early(graph: Graph, order: Sequence[int], budget: float) -> list[int
     return early + list(waiting)
 
 
-def _most_compute(graph: Graph) -> Iterator[int]:
+def _most_compute(graph: OpGraph) -> Iterator[int]:
     """Take first the gather that unblocks the most compute."""
     urgent = set(graph.of_kind(NodeKind.REDUCE, NodeKind.OUTPUT))
     return _gather_by_gather(graph, lambda blockers, n: -blockers.unblocked_seconds[n], urgent)
 
 
-def _fast_free(graph: Graph) -> Iterator[int]:
+def _fast_free(graph: OpGraph) -> Iterator[int]:
     """Take first the gather that is released soonest, and never leave a result waiting."""
     urgent = {*graph.of_kind(NodeKind.REDUCE), *(n for n in graph.work if not graph.readers[n])}
     return _gather_by_gather(graph, lambda _, n: max(graph.readers[n], default=0), urgent)
@@ -78,7 +78,7 @@ def _fast_free(graph: Graph) -> Iterator[int]:
 _Rank = Callable[[Blockers, int], float]
 
 
-def _gather_by_gather(graph: Graph, rank: _Rank, urgent: set[int]) -> Iterator[int]:
+def _gather_by_gather(graph: OpGraph, rank: _Rank, urgent: set[int]) -> Iterator[int]:
     """After each gather, run what can run, in the given order, as far as its last reader.
 
     An `urgent` op runs as soon as it is ready.
@@ -106,7 +106,7 @@ def _gather_by_gather(graph: Graph, rank: _Rank, urgent: set[int]) -> Iterator[i
     yield from run_until(len(graph.nodes))
 
 
-def _take_gathers(graph: Graph, blockers: Blockers, rank: _Rank) -> Iterator[list[int]]:
+def _take_gathers(graph: OpGraph, blockers: Blockers, rank: _Rank) -> Iterator[list[int]]:
     """The ops that each gather clears. One that would wait for another keeps its turn."""
     gathers = graph.of_kind(NodeKind.GATHER)
     in_turn = deque(sorted(gathers, key=lambda gather: graph.users[gather][:1]))
@@ -121,7 +121,7 @@ def _take_gathers(graph: Graph, blockers: Blockers, rank: _Rank) -> Iterator[lis
             yield cleared
 
 
-def _least_memory(graph: Graph) -> Iterator[int]:
+def _least_memory(graph: OpGraph) -> Iterator[int]:
     """Take the ready op that adds the fewest bytes: its result and gathers, less what it frees."""
     unmet, unread = _unmet_needs(graph), list(map(len, graph.readers))
     added = [node.nbytes for node in graph.nodes]
@@ -158,7 +158,7 @@ def _least_memory(graph: Graph) -> Iterator[int]:
         adjust(graph.users[index], 0)
 
 
-def _unmet_needs(graph: Graph) -> list[int]:
+def _unmet_needs(graph: OpGraph) -> list[int]:
     """For each node, how many of `graph.work` it needs."""
     work = set(graph.work)
     return [len(work.intersection(needs)) for needs in graph.needs]

@@ -21,9 +21,9 @@ from paddle_pp_passes.runtime.transport.base import Transport
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.runtime.transport.roll_call import Waiting
 from paddle_pp_passes.targets.cuda import environment, nccl
+from paddle_pp_passes.targets.cuda.argument_places import placed
 from paddle_pp_passes.targets.cuda.drain import Drain
 from paddle_pp_passes.targets.cuda.flash_version import flash_attention_2
-from paddle_pp_passes.targets.cuda.placement import placed
 from paddle_pp_passes.targets.cuda.target import cuda_machine
 from paddle_pp_passes.targets.cuda.watchdog import run_watched
 

@@ -45,10 +45,10 @@ Interval = Annotated[Literal["no", "steps", "epoch"], _switch("steps", "no")]
 Degree = Annotated[Integer, Field(ge=-1)]
 Paths = Annotated[Names, _words(",")]
 Weights = Annotated[tuple[NonNegative, ...], _words("[,/]")]
-Sharding = tuple[Literal["stage1", "stage2", "stage3", "offload"], ...]
+ShardingWords = tuple[Literal["stage1", "stage2", "stage3", "offload"], ...]
 
 
-class Arguments(Options):
+class TrainerArguments(Options):
     """What is None has a default that depends on other keys."""
 
     model_config = ConfigDict(
@@ -126,7 +126,7 @@ class Arguments(Options):
     pipeline_model_parallel_size: Degree = -1
     virtual_pipeline_model_parallel_size: Degree | None = None
     sequence_parallel: bool = False
-    sharding: Annotated[Sharding, _words(r"\s"), _switch("stage1", "")] | None = None
+    sharding: Annotated[ShardingWords, _words(r"\s"), _switch("stage1", "")] | None = None
     sharding_parallel_size: Degree = -1
     recompute: bool | None = None
     recompute_granularity: Literal["full", "selective", "full_attn", "core_attn"] | None = None

@@ -7,14 +7,14 @@ import difflib
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.training.formers import other_keys
-from paddle_pp_passes.training.formers.arguments import OLDER_NAMES, Arguments, spellings
+from paddle_pp_passes.training.formers.arguments import OLDER_NAMES, TrainerArguments, spellings
 from paddle_pp_passes.training.formers.translation import KEYS, our_keys, overruled_keys
 from paddle_pp_passes.training.schema import JobConfig
 from paddle_pp_passes.training.unused_keys import Unused
 from paddle_pp_passes.training.validation import OWN_KEYS, validate
 from paddle_pp_passes.yaml_files import Document
 
-_READ = {spelling for name in Arguments.model_fields for spelling in spellings(name)}
+_READ = {spelling for name in TrainerArguments.model_fields for spelling in spellings(name)}
 _OLDER_DEGREES = {"tensor_parallel_degree", "pipeline_parallel_degree", "sharding_parallel_degree"}
 # PaddleFleet has changed these since PaddleFormers 1.2, and a file does not say whose it is.
 _FLEET_DEFAULTS = {"learning_rate": 1e-5, "weight_decay": 0.1, "adam_beta2": 0.95}
@@ -43,7 +43,7 @@ class FlatFile:
         if problems := [problem for key in self.values if (problem := self._problem(key))]:
             raise ConfigError("\n".join(problems))
         read = {key: value for key, value in self._given.items() if key in _READ}
-        self.arguments = validate(Arguments, read, document)
+        self.arguments = validate(TrainerArguments, read, document)
 
     def spelling(self, name: str) -> str:
         """The file's own name for an argument, or else that of its generation."""

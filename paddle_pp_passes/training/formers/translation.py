@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from paddle_pp_passes.errors import ConfigError
-from paddle_pp_passes.training.formers.arguments import BLACK_LIST, WHITE_LIST, Arguments
+from paddle_pp_passes.training.formers.arguments import BLACK_LIST, WHITE_LIST, TrainerArguments
 
 _TRAIN, _EVAL = "Data.Train.dataset", "Data.Eval.dataset"
 _SAVE, _AMP = "Engine.save_load", "Engine.mix_precision"
@@ -49,7 +49,7 @@ _EPOCHS = {"interleave_under": "first_exhausted", "interleave_over": "all_exhaus
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
-def our_keys(args: Arguments, *, is_older: bool) -> dict[str, Any]:
+def our_keys(args: TrainerArguments, *, is_older: bool) -> dict[str, Any]:
     """By dotted key; None leaves one empty. The older generation has defaults of its own."""
     values = {ours: getattr(args, theirs) for ours, theirs in KEYS.items()}
     values |= _model(args) | _data(args) | _optimizer(args) | _precision(args) | _run(args)
@@ -61,7 +61,7 @@ def _positive(number: float | None) -> float | None:
     return number if number and number > 0 else None
 
 
-def _model(args: Arguments) -> dict[str, Any]:
+def _model(args: TrainerArguments) -> dict[str, Any]:
     lora = {
         "rank": args.lora_rank,
         "alpha": _positive(args.lora_alpha) or (4 if args.rslora else 2 * args.lora_rank),
@@ -75,7 +75,7 @@ def _model(args: Arguments) -> dict[str, Any]:
     }
 
 
-def _data(args: Arguments) -> dict[str, Any]:
+def _data(args: TrainerArguments) -> dict[str, Any]:
     if args.dataset_type == "pretrain":
         words = args.input_dir
         if len(words) % 2 and len(words) > 1:
@@ -107,7 +107,7 @@ def _data(args: Arguments) -> dict[str, Any]:
     }
 
 
-def _sources(args: Arguments, part: str, *, weighted: bool) -> Any:
+def _sources(args: TrainerArguments, part: str, *, weighted: bool) -> Any:
     paths = getattr(args, f"{part}_dataset_path")
     weights = getattr(args, f"{part}_dataset_prob") or [1.0] * len(paths)
     if paths and len(weights) != len(paths):
@@ -129,7 +129,7 @@ def _sources(args: Arguments, part: str, *, weighted: bool) -> Any:
     return joined if len(joined) > 1 else "".join(joined)
 
 
-def _optimizer(args: Arguments) -> dict[str, Any]:
+def _optimizer(args: TrainerArguments) -> dict[str, Any]:
     warmup = {"warmup": _positive(args.warmup_steps) or args.warmup_ratio}
     decay = warmup | {"total_steps": _positive(args.decay_steps)}
     name, settings = {
@@ -146,7 +146,7 @@ def _optimizer(args: Arguments) -> dict[str, Any]:
     return {"Optimizer.lr": {"name": name, **settings}, "Optimizer.grad_clip": clip}
 
 
-def _precision(args: Arguments) -> dict[str, Any]:
+def _precision(args: TrainerArguments) -> dict[str, Any]:
     if args.bf16 and args.fp16 and not args.compute_type:
         raise ConfigError("bf16 and fp16 are both true; keep one")
     is_bf16 = args.device == "gpu" if args.bf16 is None else args.bf16
@@ -163,7 +163,7 @@ def _precision(args: Arguments) -> dict[str, Any]:
     }
 
 
-def _run(args: Arguments) -> dict[str, Any]:
+def _run(args: TrainerArguments) -> dict[str, Any]:
     evaluates = args.evaluation_strategy != "no" if args.do_eval is None else args.do_eval
     eval_freq = "epoch" if args.evaluation_strategy == "epoch" else args.eval_steps
     batches = _positive(args.eval_iters) if args.dataset_type == "pretrain" else None
@@ -180,7 +180,7 @@ def _run(args: Arguments) -> dict[str, Any]:
     }
 
 
-def _layout(args: Arguments, *, is_older: bool) -> dict[str, Any]:
+def _layout(args: TrainerArguments, *, is_older: bool) -> dict[str, Any]:
     sharding = args.sharding if args.sharding is not None else () if is_older else ("stage1",)
     stage = max((int(word[-1]) for word in sharding if word != "offload"), default=0)
     granularity = args.recompute_granularity
@@ -200,7 +200,7 @@ def _layout(args: Arguments, *, is_older: bool) -> dict[str, Any]:
     }
 
 
-def overruled_keys(args: Arguments) -> dict[str, str]:
+def overruled_keys(args: TrainerArguments) -> dict[str, str]:
     """The keys that were set and that `our_keys` passes over, with the reason."""
     schedule, is_corpus = args.lr_scheduler_type, args.dataset_type == "pretrain"
     rules = [

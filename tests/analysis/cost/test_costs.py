@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from paddle_pp_passes.analysis.cost.stage_costs import stage_costs
-from paddle_pp_passes.analysis.cost.step_time import predict_step
+from paddle_pp_passes.analysis.cost.step_time import estimate_step_time
 from paddle_pp_passes.analysis.cost.utilisation import step_flops
 from paddle_pp_passes.analysis.memory import estimate_memory
 from paddle_pp_passes.errors import ConfigError, SetupError
@@ -79,7 +79,7 @@ def test_auto_is_the_default_and_beats_1f1b_within_its_peak():
     auto, usual = on_gpus(gpt()), on_gpus(gpt(), schedule_mode="1F1B")
     assert auto.schedule.name == "auto"
     assert estimate_memory(auto).peak_bytes <= estimate_memory(usual).peak_bytes
-    assert predict_step(auto).seconds < predict_step(usual).seconds
+    assert estimate_step_time(auto).seconds < estimate_step_time(usual).seconds
 
 
 def test_auto_counts_the_recomputed_values_that_a_late_w_would_keep():
@@ -94,7 +94,7 @@ def test_auto_uses_the_memory_that_it_is_given_and_no_more():
     for limit in (int(0.75 * peak), peak, 2 * peak):
         unit = on_gpus(gpt(), pp_degree=3, memory_limit=limit)
         assert estimate_memory(unit).peak_bytes <= limit
-        seconds.append(predict_step(unit).seconds)
+        seconds.append(estimate_step_time(unit).seconds)
     assert seconds[0] > seconds[1] > seconds[2]
 
 
@@ -108,11 +108,11 @@ def test_with_long_jobs_the_predicted_step_is_the_simulators_makespan(schedule_m
     given = {name: seconds[kind] for name in names if (kind := name.split(".")[1]) in seconds}
     simulated = simulate(unit.schedule, Costs([100] * unit.num_stages, 150, 70))
     expected = simulated.makespan, simulated.bubble
-    assert predict_step(unit, given) == pytest.approx(expected, rel=1e-4)
+    assert estimate_step_time(unit, given) == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_reduction_that_nothing_hides_adds_its_time_on_the_link():
-    alone, paired = (predict_step(on_gpus(gpt(1), pp_degree=1, dp_degree=n)) for n in (1, 2))
+    alone, paired = (estimate_step_time(on_gpus(gpt(1), pp_degree=1, dp_degree=n)) for n in (1, 2))
     gradient_bytes = 4 * sum(int(weight.size) for weight in gpt(1).model().parameters())
     on_the_link = gradient_bytes / read_hardware("a100").link.bytes_per_second
     assert on_the_link < paired.seconds - alone.seconds < 2 * on_the_link
@@ -125,7 +125,7 @@ def test_a_cpu_pays_for_each_collective_at_the_rate_of_collectives(tmp_path, sta
         file = tmp_path / f"{efficiency}.yaml"
         file.write_text(yaml.safe_dump(usual("cpu").model_dump(exclude_none=True) | {"link": link}))
         layout = {"dp_degree": 2, "sharding_stage": stage, "accumulate_steps": 6}
-        return predict_step(gpt(1).compile(hardware=str(file), **layout)).seconds
+        return estimate_step_time(gpt(1).compile(hardware=str(file), **layout)).seconds
 
     half_the_weights = 2 * sum(int(weight.size) for weight in gpt(1).model().parameters())
     assert seconds(0.5) - seconds(1) == pytest.approx(gathers * half_the_weights / 1e9, rel=1e-3)

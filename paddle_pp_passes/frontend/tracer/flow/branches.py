@@ -12,7 +12,7 @@ from paddle_pp_passes.frontend.tracer import journal, numbers
 from paddle_pp_passes.frontend.tracer.callers import current_line
 from paddle_pp_passes.frontend.tracer.failures import Refusal
 from paddle_pp_passes.frontend.tracer.flow import scope as scopes
-from paddle_pp_passes.frontend.tracer.flow.merging import ANY, Merger, Slot, Unmergeable
+from paddle_pp_passes.frontend.tracer.flow.merging import ANY, Merger, RegionResult, Unmergeable
 from paddle_pp_passes.frontend.tracer.flow.scope import Effects, Scope
 from paddle_pp_passes.frontend.tracer.numbers import Number
 from paddle_pp_passes.frontend.tracer.state.heap import MISSING, Place, Snapshot
@@ -38,7 +38,7 @@ class _Join:
         self._earlier_writes = earlier_writes
         self._branch, self._test, self._arms, self._line = branch, test, arms, line
         self._blocks = branch.true_block(), branch.false_block()
-        self._slots: list[tuple[Slot, Any, Any]] = []
+        self._slots: list[tuple[RegionResult, Any, Any]] = []
 
     def finish(self, scope: Scope, snapshot: Snapshot) -> None:
         log, (first, second) = journal.current(), self._arms
@@ -89,7 +89,7 @@ class _Join:
 
     def _slot(self, one: Any, other: Any) -> Any:
         items = self._arms[0].at_end(one), self._arms[1].at_end(other)
-        self._slots.append((Slot(*items), *items))
+        self._slots.append((RegionResult(*items), *items))
         return self._slots[-1][0].handle
 
     def _append(self, scope: Scope) -> None:

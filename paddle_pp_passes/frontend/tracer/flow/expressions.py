@@ -61,7 +61,7 @@ def compared(one: Any, other: Any, wants_equal: bool) -> Any:
     """`==` or `!=`. For sequences of sizes, Python itself would ask for the truth of each pair."""
     are_alike = type(one) is type(other) and type(one) in (list, tuple)
     if are_alike and any(has_type(each, Number) for each in (*one, *other)):
-        one = numbers.Shape(one)
+        one = numbers.FreeShape(one)
     return one == other if wants_equal else one != other
 
 

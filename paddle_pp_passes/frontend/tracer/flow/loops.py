@@ -11,7 +11,7 @@ from paddle_pp_passes.frontend.tracer import journal, numbers
 from paddle_pp_passes.frontend.tracer.callers import current_line
 from paddle_pp_passes.frontend.tracer.failures import Refusal
 from paddle_pp_passes.frontend.tracer.flow import scope as scopes
-from paddle_pp_passes.frontend.tracer.flow.merging import ANY, Merger, Slot, Unmergeable
+from paddle_pp_passes.frontend.tracer.flow.merging import ANY, Merger, RegionResult, Unmergeable
 from paddle_pp_passes.frontend.tracer.flow.scope import Effects, Scope
 from paddle_pp_passes.frontend.tracer.numbers import Number
 from paddle_pp_passes.frontend.tracer.state.heap import MISSING, Place
@@ -35,9 +35,9 @@ def turns(test: Number, turn: Turn, scope: Scope) -> Generator[Any, None, None]:
 class _Loop:
     def __init__(self, test: Number, scope: Scope) -> None:
         self.line, self._test, self._scope = current_line(), test, scope
-        self._carried: dict[int, tuple[Slot, Any]] = {}
+        self._carried: dict[int, tuple[RegionResult, Any]] = {}
         """By the id of its handle, each variable's slot and first value."""
-        self._written: dict[int, tuple[Slot, journal.Change]] = {}
+        self._written: dict[int, tuple[RegionResult, journal.Change]] = {}
         """Likewise, the tensors from outside that the body writes to."""
         self._copies: list[tuple[Any, Any, Any]] = []
         self._forgotten: set[Place] = set()
@@ -90,7 +90,10 @@ class _Loop:
         for key, change in effects.changes.items():
             try:
                 if key not in self._written:
-                    self._written[key], self._has_learnt = (Slot(change.handle), change), True
+                    self._written[key], self._has_learnt = (
+                        (RegionResult(change.handle), change),
+                        True,
+                    )
                 self._has_learnt |= self._written[key][0].widen(change.after)
             except Unmergeable as error:
                 raise Refusal(change.line, f"a tensor becomes {error}, in place") from None
@@ -109,7 +112,7 @@ class _Loop:
                 start = first
             elif end is ANY or (start is ANY and not numbers.is_traced(end)):
                 return end if start is ANY else start
-            slot, self._has_learnt = Slot(start, end), True
+            slot, self._has_learnt = RegionResult(start, end), True
             self._carried[id(slot.handle)] = slot, start
             return slot.handle
 

@@ -93,7 +93,7 @@ def _describe(item: Any) -> str:
     return f"{item!r:.40}" if has_type(item, heap.ATOMS) else f"one {type(item).__name__}"
 
 
-class Slot:
+class RegionResult:
     """A result of a region, or a variable of a loop: a type that fits all that it may hold."""
 
     def __init__(self, *items: Any) -> None:

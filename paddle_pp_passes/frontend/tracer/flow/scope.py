@@ -60,7 +60,7 @@ class Scope:
             place.put(heap.MISSING)
             calls.current().unknown[self.path, self.names[place]] = cause
         elif watch.current().is_attribute(place):
-            place.put(watch.Unknown(cause))
+            place.put(watch.Undecided(cause))
         else:
             is_own = any(place.holder is cell for cell in self.own)
             what = "the result" if is_own else f"{place.key!r} of a {type(place.holder).__name__}"
@@ -142,7 +142,7 @@ def as_array(items: list[Any], dtype: Any, scope: Scope, line: str) -> Any:
     for place in holders:
         place.put(array)
     # Whoever else has the list must not take it for the whole.
-    items[:] = [watch.Unknown(f"its length depends on a tensor's test at\n{line}")]
+    items[:] = [watch.Undecided(f"its length depends on a tensor's test at\n{line}")]
     return array
 
 

@@ -17,7 +17,7 @@ from paddle_pp_passes.frontend.tracer.flow.scope import Scope
 from paddle_pp_passes.frontend.tracer.flow.sequences import TracedSequence, sequence_of
 from paddle_pp_passes.frontend.tracer.state.heap import MISSING, Place
 
-Names = frozenset[str]
+NameSet = frozenset[str]
 Parts = Generator[Any, None, Any]
 _MOST_TURNS = 1000
 
@@ -32,7 +32,7 @@ class _Question:
 class Frame:
     """Each flag is a bool, or a traced one. While code runs, all are false."""
 
-    def __init__(self, variables: Callable[[], Any], private: Names) -> None:
+    def __init__(self, variables: Callable[[], Any], private: NameSet) -> None:
         self._variables, self._private = variables, private
         self._has_left, self._has_returned = CellType(False), CellType(False)
         self._result = CellType(ANY)
@@ -65,14 +65,14 @@ class Frame:
             raise Refusal.here("a generator yields under a tensor's test; return a tensor instead")
         return item
 
-    def branch(self, test: Any, dead: Names) -> Iterable[bool]:
+    def branch(self, test: Any, dead: NameSet) -> Iterable[bool]:
         test = truth(test)
         return (test,) if isinstance(test, bool) else self._arms(test, dead)
 
-    def unless_left(self, dead: Names) -> Iterable[None]:
+    def unless_left(self, dead: NameSet) -> Iterable[None]:
         return self._unless(self._has_left.cell_contents, dead)
 
-    def else_(self, dead: Names) -> Iterable[None]:
+    def else_(self, dead: NameSet) -> Iterable[None]:
         return self._unless(self._last_loop_was_left, dead)
 
     def finally_(self) -> Iterator[None]:
@@ -82,7 +82,7 @@ class Frame:
         for flag, earlier in flags:
             flag.cell_contents = earlier
 
-    def while_(self, dead: Names) -> Parts:
+    def while_(self, dead: NameSet) -> Parts:
         def ask() -> Parts:
             yield (question := _Question())
             return question.answer
@@ -92,7 +92,7 @@ class Frame:
 
         yield from self._repeat(ask, run, dead)
 
-    def for_(self, items: Any, dead: Names) -> Parts:
+    def for_(self, items: Any, dead: NameSet) -> Parts:
         if (sequence := sequence_of(items)) is not None:
             yield from self._count(sequence, dead)
             return
@@ -118,7 +118,7 @@ class Frame:
                 "a tensor's test ends this loop over an iterator; loop over a list, or use `while`"
             )
 
-    def _count(self, sequence: TracedSequence, dead: Names) -> Parts:
+    def _count(self, sequence: TracedSequence, dead: NameSet) -> Parts:
         def ask() -> Parts:
             yield from ()
             return truth(position.cell_contents < sequence.length)
@@ -131,7 +131,7 @@ class Frame:
         with self._variable(0) as position:
             yield from self._repeat(ask, run, dead)
 
-    def _repeat(self, ask: Callable[[], Parts], run: Callable[[], Parts], dead: Names) -> Parts:
+    def _repeat(self, ask: Callable[[], Parts], run: Callable[[], Parts], dead: NameSet) -> Parts:
         def test() -> Parts:
             with self._variable(False) as again:
                 for _ in self._unless(is_left.cell_contents, dead):
@@ -152,7 +152,7 @@ class Frame:
                 with self._region():
                     yield from loops.turns(again, turn, self._scope(dead))
 
-    def _unless(self, flag: Any, dead: Names) -> Iterator[None]:
+    def _unless(self, flag: Any, dead: NameSet) -> Iterator[None]:
         if flag is False:
             yield
         elif flag is not True:
@@ -164,14 +164,14 @@ class Frame:
                     for each in (each for each in self._flags() if each.cell_contents is flag):
                         each.cell_contents = True
 
-    def _arms(self, test: numbers.Number, dead: Names) -> Iterator[bool]:
+    def _arms(self, test: numbers.Number, dead: NameSet) -> Iterator[bool]:
         with self._region():
             yield from branches.arms(test, self._scope(dead))
 
     def _flags(self) -> list[CellType]:
         return [self._has_left, self._has_returned, *self._loops]
 
-    def _scope(self, dead: Names = frozenset()) -> Scope:
+    def _scope(self, dead: NameSet = frozenset()) -> Scope:
         scope = Scope.of(self._variables)
 
         def is_unread(place: Place, item: Any) -> bool:

@@ -17,7 +17,7 @@ _PUSHING = ("LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_SMALL_
 _PARTS_OF_CALLS = ("PRECALL", "KW_NAMES", "PUSH_NULL")
 
 
-class Names(NamedTuple):
+class NameUses(NamedTuple):
     read: frozenset[str]
     """Globals, free variables and attributes whose contents may matter to the function."""
     written: frozenset[str]
@@ -25,7 +25,7 @@ class Names(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> Names:
+def names_in(code: CodeType) -> NameUses:
     steps = _steps(code)
     read = {constant for constant in code.co_consts if isinstance(constant, str)}  # For `getattr`.
     written: set[str] = set()
@@ -34,7 +34,7 @@ def names_in(code: CodeType) -> Names:
             (written if _is_only_written(steps, position) else read).add(step.argval)
         elif step.opname.startswith(("STORE_", "DELETE_")) and isinstance(step.argval, str):
             written.add(step.argval)
-    return Names(frozenset(read), frozenset(written))
+    return NameUses(frozenset(read), frozenset(written))
 
 
 def tests_a_type(code: CodeType) -> bool:

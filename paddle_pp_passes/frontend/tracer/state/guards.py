@@ -16,7 +16,7 @@ from paddle_pp_passes.frontend.tracer.state.heap import MISSING, Items, Place
 
 
 @dataclass(eq=False)
-class Source:
+class NumberSource:
     """A number that the script changes, and the program is fed."""
 
     value: Any
@@ -27,7 +27,7 @@ class _Entry:
     holder: Any
     keys: list[Any] | None
     """None if all of it was read."""
-    sources: dict[Any, Source] = field(default_factory=dict)
+    sources: dict[Any, NumberSource] = field(default_factory=dict)
     items: Items = field(default_factory=dict)
 
     def now(self) -> Items:
@@ -63,7 +63,7 @@ class Guards:
 
     def add_numbers(
         self,
-        sources: dict[Place, Source],
+        sources: dict[Place, NumberSource],
         outcomes: list[tuple[Callable[[], Any], Any]],
         feeds: dict[str, tuple[Callable[[], Any], str]],
     ) -> None:

@@ -13,7 +13,7 @@ from paddle_pp_passes.frontend.tracer.flow import runtime
 from paddle_pp_passes.frontend.tracer.flow.conversion import Conversions
 from paddle_pp_passes.frontend.tracer.state import heap
 from paddle_pp_passes.frontend.tracer.state.heap import Place, has_type
-from paddle_pp_passes.frontend.tracer.state.watch import Unknown, Watch
+from paddle_pp_passes.frontend.tracer.state.watch import Undecided, Watch
 
 
 class Unavailable(paddle.pir.Value):
@@ -86,7 +86,7 @@ class History:
 
 
 def _holds_traced(item: Any) -> bool:
-    kinds = paddle.pir.Value, numbers.Deferred, Unknown
+    kinds = paddle.pir.Value, numbers.Deferred, Undecided
     found = (each for each in heap.reachable([item]) if not has_type(each, Unavailable))
     return any(has_type(each, kinds) for each in found)
 

@@ -1,6 +1,6 @@
 """Numbers that the script changes between steps, such as an annealed temperature.
 
-The forward gets a `Variable` in place of one. Arithmetic on it is recorded, and Python does it
+The forward gets a `FedNumber` in place of one. Arithmetic on it is recorded, and Python does it
 again before each step. A result that meets a tensor is fed to the program. One that Python needs,
 such as that of a comparison, is guarded.
 """
@@ -17,7 +17,7 @@ import paddle
 import paddle.nn.functional as F
 
 from paddle_pp_passes.frontend.tracer import calls, numbers
-from paddle_pp_passes.frontend.tracer.state.guards import Guards, Source, is_number
+from paddle_pp_passes.frontend.tracer.state.guards import Guards, NumberSource, is_number
 from paddle_pp_passes.frontend.tracer.state.heap import Place, has_type
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.step import state
@@ -28,13 +28,13 @@ from paddle_pp_passes.paddle_internals.patching import Around, Patch
 _TAKE_TENSORS = ("clip", "full", "full_like", "lerp", "masked_fill", "pow", "to_tensor", "where")
 
 
-class Variables:
+class FedNumbers:
     """Those of one trace."""
 
     def __init__(self, changing: set[Place], shares_feeds: bool) -> None:
         self._changing, self.shares_feeds = changing, shares_feeds
-        self._by_place: dict[Place, Variable] = {}
-        self._sources: dict[Place, Source] = {}
+        self._by_place: dict[Place, FedNumber] = {}
+        self._sources: dict[Place, NumberSource] = {}
         self.outcomes: list[tuple[Callable[[], Any], Any]] = []
         self.feeds: dict[str, tuple[Callable[[], Any], str]] = {}
         self.last_used: frozenset[Place] = frozenset()
@@ -43,8 +43,8 @@ class Variables:
         if not self._changing or not is_number(item) or place not in self._changing:
             return item
         if place not in self._by_place:
-            source = self._sources[place] = Source(item)
-            self._by_place[place] = Variable(self, lambda: source.value, frozenset([place]))
+            source = self._sources[place] = NumberSource(item)
+            self._by_place[place] = FedNumber(self, lambda: source.value, frozenset([place]))
         self.last_used = frozenset([place])
         return self._by_place[place]
 
@@ -61,10 +61,10 @@ class Variables:
             yield F, "gumbel_softmax", Around(partial(_with_formula, _gumbel_softmax))
 
 
-class Variable(numbers.Deferred):
+class FedNumber(numbers.Deferred):
     __array_priority__ = 1000
 
-    def __init__(self, owner: Variables, compute: Callable[[], Any], places: frozenset[Place]):
+    def __init__(self, owner: FedNumbers, compute: Callable[[], Any], places: frozenset[Place]):
         self._owner, self._compute, self._places = owner, compute, places
         self.value = compute()
         self._fed: numbers.Number | None = None
@@ -76,12 +76,12 @@ class Variable(numbers.Deferred):
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)`, of which some are variables and the rest plain numbers."""
-        known = [each for each in args if has_type(each, Variable)]
+        known = [each for each in args if has_type(each, FedNumber)]
 
         def compute() -> Any:
-            return function(*(a._compute() if has_type(a, Variable) else a for a in args))
+            return function(*(a._compute() if has_type(a, FedNumber) else a for a in args))
 
-        result = Variable(self._owner, compute, frozenset().union(*(a._places for a in known)))
+        result = FedNumber(self._owner, compute, frozenset().union(*(a._places for a in known)))
         if not is_number(result.value):
             return result.pinned()
         self._owner.outcomes.append((lambda: type(compute()), type(result.value)))
@@ -144,15 +144,15 @@ class Variable(numbers.Deferred):
 
 
 def _is_host_number(item: object) -> bool:
-    return has_type(item, (Variable, bool)) or is_number(item)
+    return has_type(item, (FedNumber, bool)) or is_number(item)
 
 
 def _pinned(item: Any) -> Any:
-    return item.pinned() if has_type(item, Variable) else item
+    return item.pinned() if has_type(item, FedNumber) else item
 
 
 def _binary(function: Callable[[Any, Any], Any], *, reflected: bool) -> Callable[..., Any]:
-    def operate(own: Variable, other: Any) -> Any:
+    def operate(own: FedNumber, other: Any) -> Any:
         if _is_host_number(other):
             return own.apply(function, *((other, own) if reflected else (own, other)))
         if other is None:
@@ -163,16 +163,16 @@ def _binary(function: Callable[[Any, Any], Any], *, reflected: bool) -> Callable
     return operate
 
 
-def _unary(function: Callable[[Any], Any]) -> Callable[[Variable], Any]:
+def _unary(function: Callable[[Any], Any]) -> Callable[[FedNumber], Any]:
     return lambda own: own.apply(function, own)
 
 
 for _name in (*numbers.ARITHMETIC, *numbers.COMPARISONS):
-    setattr(Variable, f"__{_name}__", _binary(getattr(operator, _name), reflected=False))
+    setattr(FedNumber, f"__{_name}__", _binary(getattr(operator, _name), reflected=False))
 for _name in numbers.ARITHMETIC:
-    setattr(Variable, f"__r{_name}__", _binary(getattr(operator, _name), reflected=True))
+    setattr(FedNumber, f"__r{_name}__", _binary(getattr(operator, _name), reflected=True))
 for _name in ("neg", "pos", "abs", "floor", "ceil", "trunc"):
-    setattr(Variable, f"__{_name}__", _unary(operator.methodcaller(f"__{_name}__")))
+    setattr(FedNumber, f"__{_name}__", _unary(operator.methodcaller(f"__{_name}__")))
 
 
 def _feeding(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -181,7 +181,7 @@ def _feeding(function: Callable[..., Any]) -> Callable[..., Any]:
         like = next((a for a in given if numbers.is_tensor(a) and a.dtype != paddle.bool), None)
 
         def fed(item: Any) -> Any:
-            if not has_type(item, Variable):
+            if not has_type(item, FedNumber):
                 return item
             return item.traced() if like is None else numbers.beside(like, item.traced())[1]
 
@@ -192,7 +192,7 @@ def _feeding(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _with_formula(formula: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        varies = any(has_type(each, Variable) for each in (*args, *kwargs.values()))
+        varies = any(has_type(each, FedNumber) for each in (*args, *kwargs.values()))
         return (formula if varies else function)(*args, **kwargs)
 
     return call

@@ -35,7 +35,7 @@ _LAYER = paddle.nn.Layer
 _RAW = object.__getattribute__
 
 
-class Unknown:
+class Undecided:
     """What an attribute holds after the arms of a tensor's test gave it values of two kinds."""
 
     def __init__(self, cause: str) -> None:
@@ -151,7 +151,7 @@ class Watch:
             self.note_access(place, item, is_read)
             if hasattr(type(item), "__get__"):
                 return _RAW(owner, name)
-        if has_type(item, Unknown) and is_read:
+        if has_type(item, Undecided) and is_read:
             raise Refusal.here(f"{name} cannot be read here: {item.cause}")
         for snapshot in self._regions:
             if place not in snapshot.places or snapshot.places[place] is item:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from paddle_pp_passes.ir.traits.call import Call, operand
+from paddle_pp_passes.ir.traits.call import SizedOp, operand
 from paddle_pp_passes.ir.traits.entry import Entries, Extent, Family, OpTraits, Precision
 from paddle_pp_passes.ir.values import Operation, TensorType, Value, dtype_name
 
 
-def attention_flops(call: Call) -> float:
+def attention_flops(call: SizedOp) -> float:
     causal = bool(call.attribute("causal"))
     return flops_for(call.size(0), call.shape(1)[1], causal=causal, is_grad=call.is_grad)
 
@@ -24,7 +24,7 @@ def flops_for(query_elements: float, keys: int, *, causal: bool, is_grad: bool) 
     return 2.0 * query_elements * keys * products * share
 
 
-def _attention_grad_scratch(call: Call) -> int:
+def _attention_grad_scratch(call: SizedOp) -> int:
     """The queries' gradient is summed in float32, padded to whole blocks. Grouped keys and values
     get a gradient for each query head, and then its sum.
     """
@@ -34,7 +34,7 @@ def _attention_grad_scratch(call: Call) -> int:
     return 2 * rows * (math.ceil(size / 32) * 32 + 1) + repeated
 
 
-def _allocated(call: Call, result: Value) -> TensorType | None:
+def _allocated(call: SizedOp, result: Value) -> TensorType | None:
     """Paddle declares the weights even where it does not return them."""
     is_unmade = result.is_same(call.op.result(1)) and not call.attribute("return_softmax")
     return TensorType((0,), dtype_name(result.dtype)) if is_unmade else None

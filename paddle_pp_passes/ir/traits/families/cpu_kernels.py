@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from paddle_pp_passes.ir.traits.call import Call
+from paddle_pp_passes.ir.traits.call import SizedOp
 from paddle_pp_passes.ir.traits.entry import Entries, Extent, Family, OpTraits
 from paddle_pp_passes.ir.traits.families.attention import attention_flops
 from paddle_pp_passes.ir.values import Operation, Value
@@ -20,7 +20,7 @@ def _with_grad(name: str, traits: OpTraits) -> Entries:
     return [(f"custom_op.{name}", shaped), (f"custom_op.{name}_grad", shaped)]
 
 
-def _added_product_flops(call: Call) -> float:
+def _added_product_flops(call: SizedOp) -> float:
     return 2.0 * call.size(1) * call.shape(2)[-1]
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from paddle_pp_passes.ir.traits.call import Call
+from paddle_pp_passes.ir.traits.call import SizedOp
 from paddle_pp_passes.ir.traits.entry import Entries, Family, InPlace, OpTraits, Precision, each
 from paddle_pp_passes.ir.values import ITEM_BYTES, Operation, dtype_name
 
 
-def _broadcast_grad_scratch(call: Call) -> int:
+def _broadcast_grad_scratch(call: SizedOp) -> int:
     """Unless one operand is a run of the other's axes, gradients are summed in copies."""
     x, y = call.shape(0), call.shape(1)
     larger, smaller = (x, y) if len(x) >= len(y) else (y, x)
@@ -20,16 +20,16 @@ def _broadcast_grad_scratch(call: Call) -> int:
     return 0 if all(a == b for a, b in aligned) else sum(map(math.prod, _wanted_shapes(call)))
 
 
-def _add_grad_scratch(call: Call) -> int:
+def _add_grad_scratch(call: SizedOp) -> int:
     is_copy = _wanted_shapes(call) == [call.output_shape]
     return 0 if is_copy else _broadcast_grad_scratch(call)
 
 
-def _wanted_shapes(call: Call) -> list[list[int]]:
+def _wanted_shapes(call: SizedOp) -> list[list[int]]:
     return [call.shape(index) for index in range(2) if call.wants(index)]
 
 
-def _masked_fill_scratch(call: Call) -> float:
+def _masked_fill_scratch(call: SizedOp) -> float:
     """The mask, of one byte an element, and the input are each expanded to the result's shape."""
     output, item_bytes = call.output_shape, ITEM_BYTES[dtype_name(call.op.operand_source(0).dtype)]
     return math.prod(output) * ((call.shape(1) != output) / item_bytes + (call.shape(0) != output))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from paddle_pp_passes.ir.traits.call import Call, operand
+from paddle_pp_passes.ir.traits.call import SizedOp, operand
 from paddle_pp_passes.ir.traits.entry import (
     Entries,
     Extent,
@@ -21,11 +21,11 @@ _GATES = {"LSTM": 4, "GRU": 3}
 _SAVED_CELL_STATES = {"LSTM": 2, "GRU": 1}
 
 
-def _layer_norm_grad_scratch(call: Call) -> int:
+def _layer_norm_grad_scratch(call: SizedOp) -> int:
     return 2 * call.size(0) * (call.wants(0) or call.wants(1)) + call.size("mean") * call.wants(0)
 
 
-def _batch_norm_grad_scratch(call: Call) -> int:
+def _batch_norm_grad_scratch(call: SizedOp) -> int:
     uses_running = call.attribute("use_global_stats") or call.attribute("is_test")
     return call.size("saved_mean") * (3 if uses_running else 2)
 
@@ -35,7 +35,7 @@ def _batch_norm_shapes(op: Operation) -> dict[int, Value | list[Extent]]:
     return {0: op.operand_source(0), op.num_results() - 1: [0]}
 
 
-def _rnn_allocated(call: Call, result: Value) -> TensorType | None:
+def _rnn_allocated(call: SizedOp, result: Value) -> TensorType | None:
     """The dropout mask, and what the op saves for its backward."""
     if result.is_same(call.op.result(0)):
         return None
@@ -48,7 +48,7 @@ def _rnn_allocated(call: Call, result: Value) -> TensorType | None:
     return TensorType((saved_outputs, *call.output_shape), dtype_name(result.dtype))
 
 
-def _rnn_scratch(call: Call) -> int:
+def _rnn_scratch(call: SizedOp) -> int:
     """A layer's input, and each direction's output before they are joined."""
     mode, output = call.attribute("mode"), math.prod(call.output_shape)
     outputs, states = (call.attribute("num_layers") > 1) + call.attribute("is_bidirec"), 1
@@ -58,7 +58,7 @@ def _rnn_scratch(call: Call) -> int:
     return int(outputs * output + states * _rnn_state(call) + recurrent_weight + _rnn_mask(call))
 
 
-def _rnn_grad_scratch(call: Call) -> int:
+def _rnn_grad_scratch(call: SizedOp) -> int:
     """Within a layer it holds the gates' gradients; after the last, one more of the input."""
     mode, layers, halves = map(call.attribute, ("mode", "num_layers", "is_bidirec"))
     output, state, states = call.size("out_grad"), _rnn_state(call), 1 + (mode == "LSTM")
@@ -72,11 +72,11 @@ def _rnn_grad_scratch(call: Call) -> int:
     return int(unwanted + max(within, after))
 
 
-def _rnn_state(call: Call) -> int:
+def _rnn_state(call: SizedOp) -> int:
     return int(call.shape("x")[1] * call.attribute("hidden_size"))
 
 
-def _rnn_mask(call: Call) -> int:
+def _rnn_mask(call: SizedOp) -> int:
     return math.prod(call.shape("x")[:2]) * operand(call.op, "sequence_length").initialized()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from paddle_pp_passes.ir.traits import einsum
-from paddle_pp_passes.ir.traits.call import Call, packed
+from paddle_pp_passes.ir.traits.call import SizedOp, packed
 from paddle_pp_passes.ir.traits.entry import (
     Entries,
     Family,
@@ -18,18 +18,18 @@ from paddle_pp_passes.ir.traits.entry import (
 )
 
 
-def _passes(call: Call, first: int = 0) -> int:
+def _passes(call: SizedOp, first: int = 0) -> int:
     """A grad op does the forward's arithmetic once for each factor's gradient."""
     return call.wants(first) + call.wants(first + 1) if call.is_grad else 1
 
 
-def _matmul_flops(call: Call, first: int = 0) -> float:
+def _matmul_flops(call: SizedOp, first: int = 0) -> float:
     x = call.shape(first)
     summed = x[-2 if len(x) > 1 and call.op.attrs().get("transpose_x") else -1]
     return 2.0 * math.prod(call.output_shape) * summed * _passes(call, first)
 
 
-def _matmul_grad_scratch(call: Call) -> int:
+def _matmul_grad_scratch(call: SizedOp) -> int:
     x, y, out = call.shape(0), call.shape(1), call.output_shape
     if min(len(x), len(y)) > 2:
         # A factor that was broadcast gets a gradient for every batch, and then their sum.
@@ -45,27 +45,27 @@ def _matmul_grad_scratch(call: Call) -> int:
     return 0
 
 
-def _weight_gradient_flops(call: Call) -> float:
+def _weight_gradient_flops(call: SizedOp) -> float:
     return 2.0 * call.size(0) * call.shape(1)[-1]
 
 
-def _convolution_flops(call: Call) -> float:
+def _convolution_flops(call: SizedOp) -> float:
     return 2.0 * math.prod(call.output_shape) * math.prod(call.shape(1)[1:]) * _passes(call)
 
 
-def _transposed_convolution_flops(call: Call) -> float:
+def _transposed_convolution_flops(call: SizedOp) -> float:
     return 2.0 * call.size(0) * math.prod(call.shape(1)[1:]) * _passes(call)
 
 
-def _is_channels_last(call: Call) -> bool:
+def _is_channels_last(call: SizedOp) -> bool:
     return bool(call.attribute("data_format").endswith("C"))
 
 
-def _spatial_size(call: Call, shape: Sequence[int]) -> int:
+def _spatial_size(call: SizedOp, shape: Sequence[int]) -> int:
     return math.prod(shape[1:-1] if _is_channels_last(call) else shape[2:])
 
 
-def _convolution_scratch(call: Call) -> int:
+def _convolution_scratch(call: SizedOp) -> int:
     """One sample's and one group's patches as a matrix, and channels-first copies."""
     kernel, output = call.shape(1), call.output_shape
     is_padded = (
@@ -79,13 +79,13 @@ def _convolution_scratch(call: Call) -> int:
     return patches * (is_padded or max(steps) > 1) + copies * _is_channels_last(call)
 
 
-def _transposed_convolution_scratch(call: Call) -> int:
+def _transposed_convolution_scratch(call: SizedOp) -> int:
     """The grad op unfolds all groups at once."""
     groups = call.attribute("groups") if call.is_grad else 1
     return int(math.prod(call.shape(1)[1:]) * groups * _spatial_size(call, call.shape(0)))
 
 
-def _einsum_flops(call: Call) -> float:
+def _einsum_flops(call: SizedOp) -> float:
     """The first inputs of the grad op, too, have the shapes of the operands."""
     operands, _ = einsum.equation_of(call.op)
     sizes = {
@@ -96,11 +96,11 @@ def _einsum_flops(call: Call) -> float:
     return 2.0 * math.prod(sizes.values()) * (1 + call.is_grad) if len(operands) > 1 else 0.0
 
 
-def _einsum_scratch(call: Call) -> int:
+def _einsum_scratch(call: SizedOp) -> int:
     return math.prod(call.output_shape) * einsum.transposes(*einsum.equation_of(call.op)).result
 
 
-def _einsum_grad_scratch(call: Call) -> int:
+def _einsum_grad_scratch(call: SizedOp) -> int:
     """Both gradients are computed beside the results, and copied once more if transposed."""
     labels, result = einsum.equation_of(call.op)
     sizes = [math.prod(call.shape_of(value)) for value in packed(call.op, 0)]

@@ -4,65 +4,65 @@ from __future__ import annotations
 
 import math
 
-from paddle_pp_passes.ir.traits.call import Call, operand
-from paddle_pp_passes.ir.traits.entry import Count, Entries, InPlace, OpTraits, each
+from paddle_pp_passes.ir.traits.call import SizedOp, operand
+from paddle_pp_passes.ir.traits.entry import CountRule, Entries, InPlace, OpTraits, each
 from paddle_pp_passes.ir.values import ITEM_BYTES, Value, dtype_name
 
 
-def _width(call: Call, value: Value | None = None) -> float:
+def _width(call: SizedOp, value: Value | None = None) -> float:
     """Of an element of `value`, or else of an index, in elements of the first operand."""
     first = ITEM_BYTES[dtype_name(operand(call.op, 0).dtype)]
     return ITEM_BYTES["int64" if value is None else dtype_name(value.dtype)] / first
 
 
-def _is_transposed(call: Call) -> bool:
+def _is_transposed(call: SizedOp) -> bool:
     """These kernels work along the last axis, so they first move any other there."""
     rank = len(call.shape("x"))
     return bool(rank and call.attribute("axis") % rank != rank - 1)
 
 
-def _selection_scratch(call: Call) -> float:
+def _selection_scratch(call: SizedOp) -> float:
     """Transposed copies of the input, of the values and of their indices."""
     value, selected = _width(call, operand(call.op, "x")), math.prod(call.output_shape)
     return _is_transposed(call) * (call.size("x") * value + selected * (value + _width(call)))
 
 
-def _one_selected_grad_scratch(call: Call) -> float:
+def _one_selected_grad_scratch(call: SizedOp) -> float:
     """It gets a dropped axis back by copying."""
     copies = (not call.attribute("keepdim")) * call.size("out_grad") * (1 + _width(call))
     return _selection_scratch(call) or copies
 
 
-def _median_scratch(call: Call) -> float:
+def _median_scratch(call: SizedOp) -> float:
     """A transposed copy, and each row in order with its indices: half of it, if no NaN counts."""
     size, rows = call.size("x"), math.prod(call.output_shape)
     ordered = size if "nanmedian" in call.op.name() or not size else rows * (size // rows // 2 + 1)
     return size * bool(call.attribute("axis")) + ordered * (1 + _width(call))
 
 
-def _sum_scratch(call: Call) -> float:
+def _sum_scratch(call: SizedOp) -> float:
     """It casts the whole input to the result's dtype."""
     result = call.op.result(0)
     return call.size(0) * _width(call, result) * (result.dtype != operand(call.op, 0).dtype)
 
 
-def _real_fft_scratch(call: Call) -> int:
+def _real_fft_scratch(call: SizedOp) -> int:
     """The complex half from which it mirrors a whole spectrum."""
     shape = call.shape("x")
     shape[call.attribute("axes")[-1]] = shape[call.attribute("axes")[-1]] // 2 + 1
     return 0 if call.attribute("onesided") else 2 * math.prod(shape)
 
 
-def _real_fft_grad_scratch(call: Call) -> int:
+def _real_fft_grad_scratch(call: SizedOp) -> int:
     """The complex gradient, and the spectrum's, padded to the whole."""
     return 2 * call.size("x") * (2 if call.attribute("onesided") else 1)
 
 
-def _copies(count: int) -> Count:
+def _copies(count: int) -> CountRule:
     return lambda call: count * call.size(0)
 
 
-def _kron_grad_scratch(call: Call) -> int:
+def _kron_grad_scratch(call: SizedOp) -> int:
     return call.size("out_grad") * (call.wants(0) + call.wants(1))
 
 

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from paddle_pp_passes.analysis.patterns import attention, layers
 from paddle_pp_passes.analysis.patterns.constants import Constants
-from paddle_pp_passes.analysis.patterns.outcomes import Outcome, Outcomes
+from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOutcomes
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.sizes import Sizes
 from paddle_pp_passes.ir.unit import Fact, Unit
@@ -35,8 +35,8 @@ class FuseCPUForward(Pass):
 
     def run(self, unit: Unit) -> None:
         if obstacle := usage.obstacle(unit):
-            outcome = Outcome("fused CPU kernels", "", obstacle, usage.is_too_small(unit))
-            unit.put(self.report, Outcomes([outcome]))
+            outcome = FusionOutcome("fused CPU kernels", "", obstacle, usage.is_too_small(unit))
+            unit.put(self.report, FusionOutcomes([outcome]))
             return
         finder = _Finder(unit.program, self)
         for op in ops.ops_of(unit.program):

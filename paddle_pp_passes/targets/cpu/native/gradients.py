@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from paddle_pp_passes.analysis.patterns.constants import Constants
-from paddle_pp_passes.analysis.patterns.outcomes import Outcome, Outcomes
+from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOutcomes
 from paddle_pp_passes.analysis.patterns.weight_gradient import factors_of
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.labels import Label
@@ -42,7 +42,7 @@ class FuseCPUWeightGradients(Pass):
     def run(self, unit: Unit) -> None:
         if usage.obstacle(unit):
             return
-        outcomes = unit.put(self.report, Outcomes())
+        outcomes = unit.put(self.report, FusionOutcomes())
         additions = [op for op in ops.ops_of(unit.program) if _adds_a_term(op)]
         # By the id of the gradient whose rows they sum.
         biases = {value_id(rows): op for op in additions if (rows := _summed_rows(op)) is not None}
@@ -67,7 +67,7 @@ class FuseCPUWeightGradients(Pass):
                 fused.append(biases.pop(value_id(factors[1])))
             else:
                 _call_in_place_of(addition, "pp_add_product", accumulator, *factors)
-            outcomes.append(Outcome("weight gradient", labels.layer(producer)))
+            outcomes.append(FusionOutcome("weight gradient", labels.layer(producer)))
             addition.erase()
             if producer.num_results() == 2:  # It still makes the input's gradient.
                 builder.drop_result(producer, 1)

@@ -7,7 +7,7 @@ from typing import ClassVar
 import paddle
 from paddle import _C_ops
 
-from paddle_pp_passes.analysis.patterns.outcomes import Outcome, Outcomes
+from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOutcomes
 from paddle_pp_passes.ir import builder, kernel_ops, labels, ops
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.replacement import Replacement, replace_ops
@@ -31,12 +31,14 @@ class FuseBiases(Pass):
     gathers_weights: bool = False
 
     def run(self, unit: Unit) -> None:
-        outcomes = unit.put(self.report, Outcomes())
+        outcomes = unit.put(self.report, FusionOutcomes())
         obstacle = "sharding stage 3 gathers a matrix and its bias apart"
         for product in [op for op in ops.ops_of(unit.program) if op.name() == "pd_op.matmul"]:
             if addition := _bias_addition(product):
                 layer = labels.layer(product)
-                outcomes.append(Outcome("bias", layer, obstacle if self.gathers_weights else None))
+                outcomes.append(
+                    FusionOutcome("bias", layer, obstacle if self.gathers_weights else None)
+                )
                 if not self.gathers_weights:
                     _fuse_bias(product, addition)
 

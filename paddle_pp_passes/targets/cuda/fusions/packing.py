@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 import paddle
 
 from paddle_pp_passes.analysis.cost.timing import CostModel
-from paddle_pp_passes.analysis.patterns.outcomes import Outcome, Outcomes
+from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOutcomes
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.replacement import Replacement, replace_ops
@@ -51,12 +51,12 @@ class PackProducts(Pass):
     gathers_weights: bool = False
 
     def run(self, unit: Unit) -> None:
-        outcomes = unit.put(self.report, Outcomes())
+        outcomes = unit.put(self.report, FusionOutcomes())
         costs = CostModel(unit)
         groups = [(group, self._obstacle(group, unit, costs)) for group in _groups(unit)]
         for group, obstacle in groups:
             layer, is_by_cost = _parent(group[0].forward), not (obstacle or self.always)
-            outcomes.append(Outcome("packed products", layer, obstacle, is_by_cost))
+            outcomes.append(FusionOutcome("packed products", layer, obstacle, is_by_cost))
             if obstacle is None:
                 _pack(group)
         if any(obstacle is None for _, obstacle in groups):

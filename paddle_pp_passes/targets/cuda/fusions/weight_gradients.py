@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from paddle_pp_passes.analysis.patterns.outcomes import Outcome, Outcomes
+from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOutcomes
 from paddle_pp_passes.analysis.patterns.weight_gradient import factors_of
 from paddle_pp_passes.ir import builder, kernel_ops, labels, ops
 from paddle_pp_passes.ir.replacement import Replacement, replace_ops
@@ -32,7 +32,7 @@ class FuseWeightGradients(Pass):
     """Off where sharding will take the accumulators away. The product then only saves the cast."""
 
     def run(self, unit: Unit) -> None:
-        outcomes = unit.put(self.report, Outcomes())
+        outcomes = unit.put(self.report, FusionOutcomes())
         for addition in [op for op in ops.ops_of(unit.program) if op.name() == "pd_op.add_"]:
             accumulator, term = addition.operands_source()
             if not is_accumulator(unit, accumulator):
@@ -43,7 +43,7 @@ class FuseWeightGradients(Pass):
             if factors and (self.in_place or term.dtype != accumulator.dtype):
                 product = term.get_defining_op()
                 obstacle = _obstacle(product, term, accumulator)
-                outcomes.append(Outcome("weight gradient", labels.layer(product), obstacle))
+                outcomes.append(FusionOutcome("weight gradient", labels.layer(product), obstacle))
                 if obstacle is None:
                     self._fuse(product, factors, addition)
         ops.remove_dead_ops(unit.program)

@@ -13,12 +13,12 @@ from paddle_pp_passes.schedule import (
     stages_per_rank_of,
     v_placement,
 )
-from paddle_pp_passes.schedule.layout import Placement
+from paddle_pp_passes.schedule.stages import StagePlacement
 
 _V_SHAPED = ("ZBV", "ZBVPP", "DualPipeV")
 
 
-def placements_for(mode: str, ranks: int, vpp_degree: int) -> list[Placement]:
+def placements_for(mode: str, ranks: int, vpp_degree: int) -> list[StagePlacement]:
     """The ranks of the stages that the schedule can run on, the preferred way first."""
     name = canonical_name(mode)
     if name is None:
@@ -39,7 +39,7 @@ def visits_of(placement: Sequence[int]) -> tuple[int, ...]:
     return tuple(rank for rank, _ in groupby(placement))
 
 
-def misplaced(mode: str, wanted: Placement, visits: Sequence[int]) -> ScheduleError:
+def misplaced(mode: str, wanted: StagePlacement, visits: Sequence[int]) -> ScheduleError:
     def listed(ranks: Sequence[int]) -> str:
         return ", ".join(map(str, ranks))
 

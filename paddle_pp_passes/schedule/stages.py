@@ -7,7 +7,7 @@ from numbers import Integral
 
 from paddle_pp_passes.errors import ScheduleError
 
-Placement = tuple[int, ...]
+StagePlacement = tuple[int, ...]
 
 MAX_STAGES = 1024
 MAX_FORWARDS = 500_000  # stages × micro-batches
@@ -41,12 +41,12 @@ def count_ranks(placement: Sequence[int]) -> int:
     return ranks
 
 
-def looped_placement(ranks: int, stages_per_rank: int) -> Placement:
+def looped_placement(ranks: int, stages_per_rank: int) -> StagePlacement:
     """0, 1, 2, 0, 1, 2, ..."""
     return tuple(range(ranks)) * stages_per_rank
 
 
-def v_placement(ranks: int, stages_per_rank: int) -> Placement:
+def v_placement(ranks: int, stages_per_rank: int) -> StagePlacement:
     """0, 1, 2, 2, 1, 0, ...: each lap turns round on the rank where the last one ended."""
     down = range(ranks)
     laps = (reversed(down) if lap % 2 else down for lap in range(stages_per_rank))
@@ -55,7 +55,7 @@ def v_placement(ranks: int, stages_per_rank: int) -> Placement:
 
 def candidate_placements(
     ranks: int, stages: int, pinned: Sequence[int] | None = None
-) -> list[Placement]:
+) -> list[StagePlacement]:
     """The pinned placement, checked; or else the V and the looped one."""
     if pinned is not None:
         if len(pinned) != stages or count_ranks(pinned) != ranks:

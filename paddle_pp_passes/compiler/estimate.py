@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from paddle_pp_passes.analysis.cost.step_time import StepTime, predict_step
+from paddle_pp_passes.analysis.cost.step_time import StepTime, estimate_step_time
 from paddle_pp_passes.analysis.cost.utilisation import step_flops
 from paddle_pp_passes.analysis.memory import MemoryReport, estimate_memory
 from paddle_pp_passes.compiler.compiler import Compiler
@@ -14,7 +14,7 @@ from paddle_pp_passes.passes.manager import with_options
 from paddle_pp_passes.passes.plan.verify import Verify
 
 
-class Prediction(NamedTuple):
+class Estimate(NamedTuple):
     memory: MemoryReport
     step: StepTime
     mfu: float
@@ -22,15 +22,15 @@ class Prediction(NamedTuple):
 
 
 @without_collection()
-def predict(compiler: Compiler) -> Prediction:
+def estimate_step(compiler: Compiler) -> Estimate:
     """For a model whose inputs have fixed sizes."""
     # These plans never run, and the verifier changes nothing.
     passes = [each for each in compiler.passes if not isinstance(each, Verify)]
-    compiler = compiler.but(passes=with_options(passes, FinishStep, only_to_predict=True))
+    compiler = compiler.but(passes=with_options(passes, FinishStep, only_to_estimate=True))
     if compiler.options.memory_limit is None:
         unit = compiler.training()
         memory = estimate_memory(unit)
     else:
         _, unit, memory = compiler.fitted()
-    step = predict_step(unit)
-    return Prediction(memory, step, step_flops(unit).mfu(step.seconds), compiler.hardware.name)
+    step = estimate_step_time(unit)
+    return Estimate(memory, step, step_flops(unit).mfu(step.seconds), compiler.hardware.name)
