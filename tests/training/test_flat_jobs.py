@@ -76,6 +76,7 @@ def load(text="", *overrides, warn=lambda _: None, **keywords):
         ("template=qwen3", {TRAIN + "chat_template": "qwen3"}),
         ("template=qwen3 template_backend=jinja", {TRAIN + "chat_template": None}),
         ("recompute=false recompute_granularity=full", {"Model.use_recompute": False}),
+        ("recompute_granularity=''", {"Model.use_recompute": False}),
         ("recompute_granularity=selective", {"Model.recompute_granularity": "core_attn"}),
         ("learning_rate=1 Optimizer.lr.learning_rate=2", {"Optimizer.lr.learning_rate": 2}),
         ("gradient_accumulation_steps=3 Global.local_batch_size=8", {"Global.local_batch_size": 8}),

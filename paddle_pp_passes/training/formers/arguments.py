@@ -96,6 +96,7 @@ class TrainerArguments(Options):
 
     per_device_train_batch_size: Count = 8
     gradient_accumulation_steps: Count = 1
+    global_batch_size: Integer = -1
     num_train_epochs: NonNegative = 1.0
     max_steps: Integer = -1
     learning_rate: NonNegative = 5e-5

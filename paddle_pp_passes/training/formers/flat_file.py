@@ -37,7 +37,7 @@ class FlatFile:
         for name in OLDER_NAMES:
             self._keep_one_spelling(name)
         self.is_older = bool({*_OLDER_DEGREES, "recompute"} & self.values.keys())
-        self._given = {key: value for key, value in self.values.items() if value is not None}
+        self._given = {key: value for key, value in self.values.items() if value not in (None, "")}
         if "sharding" in self.values:  # Empty means none, not the default.
             self._given.setdefault("sharding", "")
         if problems := [problem for key in self.values if (problem := self._problem(key))]:

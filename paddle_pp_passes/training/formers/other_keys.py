@@ -36,9 +36,9 @@ _LACKING = {
     "quantization and FP8 are not supported": """
         compute_type=bf16|fp16|float32 weight_quantize_algo use_fp8 fp8 use_lowprecision_moment
         ckpt_quant_stage=o0""",
-    "only plain AdamW is supported": """
+    "only plain AdamW on the plain loss is supported": """
         optim=adamw|adamw_custom layerwise_lr_decay_bound=1 adaptive_norm_clip train_emb_only
-        dropout_warmup_steps neftune token_balance_loss""",
+        dropout_warmup_steps neftune token_balance_loss label_smoothing""",
     "this kind of LoRA is not supported": "lora_path pissa lora_use_mixer use_mora rslora_plus",
     "the model is that of its config.json, so change it there": """
         num_hidden_layers num_attention_heads num_key_value_heads hidden_size intermediate_size
@@ -48,12 +48,14 @@ _LACKING = {
         embedding_init_method_std=0.02 ernie_model_config new_special_tokens_path""",
     "the data cannot be read in this way": """
         dataset_type=iterable|map|pretrain random_shuffle=true use_template=true
-        encode_one_turn=true split_multi_turn custom_register_path mask_out_eos_token
+        encode_one_turn=true split_multi_turn custom_register_path
         truncation_strategy=delete|right use_global_causal_attn skip_data_intervals
         text_dataset_path offline_dataset_path data_filelist experimental_dataflow""",
     "a run resumes from all of its own checkpoint": """
         ignore_data_skip ignore_load_lr_and_optim resume_from_huggingface_ckpt
         sharded_model_from_ema load_from_hf aoa_config""",
+    "the keys for that are lr_scheduler_type, template and tokenizer_name_or_path": """
+        lr_scheduler=cosine chat_template=ernie_vl tokenizer tokenizer_name""",
     "a job runs on gpu or cpu": "device=gpu|cpu no_cuda",
 }
 
@@ -117,16 +119,16 @@ _NO_EFFECT = (
     enable_mtp_magic_send multi_token_pred_lambda fp8_* offload_fp8_expert_master_weight muon_*
     neftune_noise_alpha""",
     # Their SFT and pretraining do not read these either
-    """global_batch_size lr_scheduler decay_function max_position_embeddings bos_token_id
+    """lr_scheduler decay_function max_position_embeddings bos_token_id
     eos_token_id max_prompt_len num_consecutive shuffle_consecutive same_data
-    beta loss_type label_smoothing normalize_logps ignore_eos_token ref_model_update_steps
+    beta loss_type mask_out_eos_token normalize_logps ignore_eos_token ref_model_update_steps
     reference_free pref_loss_ratio sft_loss_ratio offset_alpha simpo_gamma dpop_lambda
     model_with_dpo_criterion vision_config rope_3d factor balanced_image_preprocess
     processor_use_fast video_* image_* *_pixels adaptive_max_imgtoken_* im_prefix_length use_pic_id
-    variable_resolution spatial_conv_size render_timestamp tokenizer tokenizer_name corpus_name
-    prompt_dir serialize_output one_sample_in_one_seq drop_untrainble_sample chat_template
-    sft_shift_by_one load_args_from_api max_new_tokens min_tokens temperature top_p *_penalty
-    stream stream_options enable_thinking""",
+    variable_resolution spatial_conv_size render_timestamp corpus_name
+    prompt_dir serialize_output one_sample_in_one_seq drop_untrainble_sample
+    sft_shift_by_one load_args_from_api max_new_tokens min_tokens temperature top_p
+    frequency_penalty presence_penalty repetition_penalty stream stream_options enable_thinking""",
 )
 
 

@@ -208,6 +208,7 @@ def overruled_keys(args: TrainerArguments) -> dict[str, str]:
         ("lr_end power", schedule != "polynomial", f"lr_scheduler_type is {schedule}"),
         ("warmup_steps warmup_ratio", schedule == "constant", "lr_scheduler_type is constant"),
         ("warmup_ratio", args.warmup_steps > 0, "warmup_steps is set"),
+        ("global_batch_size", True, "it follows from the devices and their batch size"),
         ("num_train_epochs", args.max_steps > 0, "max_steps is set"),
         ("lora", args.fine_tuning == ("full" if args.lora else "LoRA"), "fine_tuning decides"),
         ("lora_rank lora_alpha rslora lora_plus_scale", args.fine_tuning == "full", "no LoRA"),
