@@ -20,7 +20,8 @@ from paddle_pp_passes.targets.base import Target
 from paddle_pp_passes.targets.registry import HOST, target_for
 
 if TYPE_CHECKING:
-    pass
+    from paddle_pp_passes.frontend.model import Model  # noqa: F401
+    from paddle_pp_passes.frontend.optimizer import StaticOptimizer  # noqa: F401
 
 
 __all__ = ["Fact", "Unit", "Update"]

@@ -40,10 +40,8 @@ def _resolved(x: Value, target: list[Any]) -> list[Any] | None:
     if sum(rests) != 1 or not any(isinstance(size, paddle.pir.Value) for size in target):
         return None
     sizes = Sizes()
-    others = [sizes.number(n) if isinstance(n, paddle.pir.Value) else fixed(n) for n in target]
+    known: Any = [sizes.number(n) if isinstance(n, paddle.pir.Value) else fixed(n) for n in target]
     sizes.follow(x, _DEEPEST)
-    if None in others or not (
-        rest := fixed(quotient(math.prod(sizes(x)), math.prod(others, start=-1)))
-    ):
+    if None in known or not (rest := fixed(quotient(math.prod(sizes(x)), -1 * math.prod(known)))):
         return None
     return [rest if is_rest else size for size, is_rest in zip(target, rests, strict=True)]

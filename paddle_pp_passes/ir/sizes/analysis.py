@@ -96,10 +96,9 @@ class Sizes:
         return (self._feeds[symbol.feed], symbol.axis) if isinstance(symbol, FeedAxis) else None
 
     def feed(self, value: Value, name: str) -> None:
-        self._feeds[name] = value
-        self._bind(
-            value, [of(FeedAxis(name, axis)) if n < 0 else n for axis, n in enumerate(value.shape)]
-        )
+        self._feeds.setdefault(name, value)
+        shape = [of(FeedAxis(name, axis)) if n < 0 else n for axis, n in enumerate(value.shape)]
+        self._bind(value, shape)
 
     def equate(self, value: Value, source: Value) -> None:
         """`value` is `source`, under another name or in another program."""
@@ -122,14 +121,12 @@ class Sizes:
 
     def _bind(self, value: Value, found: Partial) -> None:
         """A declared 0 or 1 may be what Paddle has made of a -1, as `rfft` does by halving it."""
-        declared = value.shape if is_tensor(value) else []
+        shape: list[Any] = list(value.shape) if is_tensor(value) else []
+        for axis, size in enumerate(found[: len(shape)]):
+            if size is not None and shape[axis] <= 1:
+                shape[axis] = size
         self._shapes[value_id(value)] = tuple(
-            own
-            if own > 1 or (own >= 0 and size is None)
-            else of(Unknown())
-            if size is None
-            else size
-            for own, size in zip(declared, [*found, *[None] * len(declared)], strict=False)
+            of(Unknown()) if isinstance(size, int) and size < 0 else size for size in shape
         )
 
     def _read_all(self) -> None:
@@ -185,17 +182,15 @@ class Sizes:
         for result, like in self._likes(op):
             copied.add(value_id(result))
             if isinstance(like, Sequence):
-                sizes = (n if isinstance(n, int) else self(n[0])[n[1]] for n in like)
-                self._bind(result, [None if size == FREE else size for size in sizes])
+                self._bind(result, [n if isinstance(n, int) else self(n[0])[n[1]] for n in like])
             elif is_tensor(result):
                 self._bind(result, self(like))
             else:
                 self.equate(result, like)
-        left = [
-            (slot, v) for slot, v in enumerate(results) if _is_free(v) and value_id(v) not in copied
-        ]
+        left = {} if traits.is_grad else dict(enumerate(results))
+        left = {slot: v for slot, v in left.items() if _is_free(v) and value_id(v) not in copied}
         by_label = self._by_labels(op) if left else {}
-        for slot, value in left if not traits.is_grad else ():
+        for slot, value in left.items():
             nothing = [None] * len(value.shape)
             found = rules.result_shape(self, op, slot, by_label.get(slot) or nothing)
             found = list(found if len(found) == len(nothing) else nothing)
@@ -238,19 +233,17 @@ class Sizes:
         a, b = map(formulas.shifted_axis, self._renamed((first, second)))
         if a and b and a[1] == b[1] and a != b:
             self._equal[max(a, b)[0]] = min(a, b)[0]
-        # A size that follows from neither a number nor the feeds may turn out to be 1.
-        return min(
-            first,
-            second,
-            key=lambda size: max(
-                (1 + (type(s) is not FeedAxis) for s in formulas.symbols_in(size)), default=0
-            ),
-        )
+        return min(first, second, key=_doubt)
 
 
 def _is_free(value: Value) -> bool:
     # Some ops multiply a free size by a fixed one, and declare the product.
     return is_tensor(value) and min(value.shape, default=0) < 0
+
+
+def _doubt(size: Size) -> int:
+    """A size that is neither fixed nor a feed's is the likeliest to turn out to be 1."""
+    return max((1 + (type(each) is not FeedAxis) for each in formulas.symbols_in(size)), default=0)
 
 
 def _agreed(ways: Sequence[Sequence[Shape]]) -> list[Shape]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import paddle
@@ -59,7 +60,8 @@ class _Placeholder(NamedTuple):
     dtype: str
 
 
-class _ResultAxis(NamedTuple):
+@dataclass(frozen=True)
+class _ResultAxis:
     """Call it with the op's free sizes. It refers to no program, so equal ops share its work."""
 
     op_name: str

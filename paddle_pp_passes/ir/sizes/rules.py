@@ -82,7 +82,8 @@ def result_shape(sizes: KnownSizes, op: Operation, slot: int, found: Partial) ->
             return [*shape[:axis], shape[axis] * op.attrs()["repeats"], *shape[axis + 1 :]]
         case "arange" if sizes.number(operands[2]) == 1 and not is_float(operands[1]):
             start, stop = map(sizes.number, operands[:2])
-            return [None if start is None or stop is None else stop - start]
+            length = None if start is None or stop is None else stop - start
+            return [max(length, 0) if isinstance(length, int) else length]
         case "linspace" | "logspace":
             return [sizes.number(operands[2])]
         case "slice":
@@ -164,9 +165,10 @@ def _sliced(sizes: KnownSizes, op: Operation, axis: int) -> Size:
 
 
 def contents(sizes: KnownSizes, value: Value) -> Partial | None:
-    op = value.get_defining_op()
-    if op is None or (numbers := axes.constant(value)) is not None:
-        return op and numbers
+    if (op := value.get_defining_op()) is None:
+        return None
+    if (numbers := axes.constant(value)) is not None:
+        return numbers
     traits, operands = traits_of(op), op.operands_source()
     if op.name() == ops.COMBINE:
         return list(map(sizes.number, operands))

@@ -77,8 +77,6 @@ class OpTraits:
     is_random: bool = False
     is_fixed: Callable[[Operation], bool] | None = None
     """Whether this use of a random op has a given seed, or draws nothing."""
-    seed_operand: str | None = None
-    """The operand through which a random op takes its seed."""
     has_side_effect: bool = False
     """It stays even if nothing uses its results. From Paddle's definition."""
 

@@ -69,7 +69,6 @@ def _for_grad_op(forward: OpTraits) -> OpTraits:
     return replace(
         forward,
         is_random=False,
-        seed_operand=None,
         host_operands=forward.host_operands | forward.host_results,
         host_results=frozenset(),
         in_place=forward.grad_in_place,

@@ -75,7 +75,9 @@ class Partition(Pass):
 
         def seconds(op: Operation) -> float:
             if op.has_attr(state.GRADIENT_OF):  # Reads the term and the sum, and writes the sum.
-                return 3 * size_in_bytes(op.operand_source(0)) / model.bytes_per_second
+                return (
+                    3 * size_in_bytes(op.operand_source(0), model.shape_of) / model.bytes_per_second
+                )
             return model.seconds(op) * (2 if op.id() in repeated else 1)
 
         return [sum(map(seconds, group)) for group in forward.groups]

@@ -56,7 +56,6 @@ _FLASH = OpTraits(
     is_gpu_only=True,
     is_random=True,
     is_fixed=_is_seeded_or_off,
-    seed_operand="fixed_seed_offset",
     host_operands=frozenset({"fixed_seed_offset"}),
     host_results=frozenset({"seed_offset"}),
     flops=attention_flops,

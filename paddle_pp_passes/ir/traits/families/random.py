@@ -21,7 +21,6 @@ ENTRIES: Entries = [
         replace(
             _RANDOM,
             is_fixed=_is_seeded_or_off,
-            seed_operand="seed_tensor",
             host_operands=frozenset({"seed_tensor"}),
             in_place=InPlace(),
             precision=Precision.FOLLOWS,
