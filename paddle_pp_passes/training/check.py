@@ -42,20 +42,20 @@ def check_in_this_process(config: JobConfig, show: Report) -> None:
 def check_rank(settings: dict[str, Any], report: Report) -> None:
     import paddle
 
-    from paddle_pp_passes.pipeline import Pipeline
     from paddle_pp_passes.training.data.datasets import load_data
     from paddle_pp_passes.training.job import build_job
+    from paddle_pp_passes.training.trainer.feeding import feeder_for
 
     config = JobConfig.model_validate(settings)
     with telling_other_machines():
         paddle.seed(config.Global.seed)
         data, job = load_data(config), build_job(config)
     check_same_job(config, {})
-    pipe = Pipeline(job.model, job.optimizer, job.input_spec, **job.keywords | data.options)
+    feeder = feeder_for(config, data, job)
+    pipe = feeder.pipe
     report({"kind": "alive"})
-    size = config.local_batch_size
     with contextlib.redirect_stdout(io.StringIO()):  # The command prints the report.
-        result = pipe.check(*data.train.batch(pipe.dp_rank * size, size))
+        result = feeder.check(data.train, 0, config.global_batch_size)
     if pipe.rank == 0:
         report({"kind": "checked", "text": str(result)})
     pipe.close()

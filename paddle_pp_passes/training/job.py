@@ -8,15 +8,19 @@ from typing import Any
 
 import paddle
 
-from paddle_pp_passes.errors import ConfigError
+from paddle_pp_passes.compiler import Compiler
+from paddle_pp_passes.errors import ConfigError, Error
+from paddle_pp_passes.frontend.signature import Signature
 from paddle_pp_passes.models import lora, registry
 from paddle_pp_passes.models.pretrained import Pretrained, families
 from paddle_pp_passes.models.pretrained.family import ModelFamily
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.paddle_internals.alone import as_only_process
 from paddle_pp_passes.training.data.datasets import first_sample
+from paddle_pp_passes.training.data.rows import RowFormat
 from paddle_pp_passes.training.factories import call_factory
 from paddle_pp_passes.training.optimizers import StepSchedule, build_optimizer, build_schedule
+from paddle_pp_passes.training.row_format import choose_format
 from paddle_pp_passes.training.schema import DROPOUT_KEYS, SIZE_KEYS, JobConfig
 
 # How Paddle says that a lazy parameter was used.
@@ -29,9 +33,11 @@ class TrainingSetup:
 
     model: paddle.nn.Layer
     optimizer: paddle.optimizer.Optimizer
-    input_spec: list[paddle.static.InputSpec] | dict[str, paddle.static.InputSpec]
+    input_spec: list[paddle.static.InputSpec] | dict[str, paddle.static.InputSpec] | Signature
     options: PipelineOptions
     lr_schedule: StepSchedule
+    rows: RowFormat | None = None
+    """How the model is given conversations, if it trains on those."""
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -42,16 +48,40 @@ def build_job(config: JobConfig, *, weights: bool = True) -> TrainingSetup:
     """The model is lazy, and every size in `input_spec` is that of one micro-batch.
 
     Without `weights`, a pretrained model needs only its config.json, and would start out random.
-    Data is read in one case only: for the shapes of a dataset factory without `Model.input_spec`.
+    It reads only the data's first records, if they are there: to tell conversations from text,
+    or for the shapes of a dataset factory without `Model.input_spec`.
     """
     input_spec = _input_spec(config)
     model = _lazy_model(config, weights=weights)
     adapt(config, model)
     schedule = build_schedule(config)
     optimizer = build_optimizer(config, model, schedule)
-    return TrainingSetup(
+    job = TrainingSetup(
         model, optimizer, _bound(model, input_spec), config.pipeline_options(), schedule
     )
+    has_own_shapes = config.Model.input_spec or config.Data.Train.dataset.factory
+    return job if has_own_shapes else _for_conversations(config, job)
+
+
+def _for_conversations(config: JobConfig, job: TrainingSetup) -> TrainingSetup:
+    """`job` itself, if its data is of another kind."""
+
+    def signature(rows: RowFormat) -> Signature:
+        specs = rows.specs()
+        is_positional = isinstance(job.input_spec, list) and len(specs) == len(job.input_spec)
+        given = list(specs.values()) if is_positional else specs
+        return Signature.of(job.model, given, ignore_index=registry.IGNORE_INDEX)
+
+    def can_be_traced(rows: RowFormat) -> bool:
+        try:
+            Compiler(job.model, job.optimizer, signature(rows), job.options).run([])
+        except Error:
+            return False
+        return True
+
+    names = [each.name for each in Signature.of(job.model, job.input_spec).arguments]
+    rows = choose_format(config, job.model, names, can_be_traced)
+    return dataclasses.replace(job, input_spec=signature(rows), rows=rows) if rows else job
 
 
 def _lazy_model(config: JobConfig, *, weights: bool) -> paddle.nn.Layer:

@@ -64,14 +64,13 @@ def measure_rank(settings: dict[str, Any], report: Report) -> None:
     config = JobConfig.model_validate(settings)
     job, device = build_job(config, weights=False), device_for(config.Global.device)
     pipe = Pipeline(job.model, job.optimizer, job.input_spec, **job.keywords)
-    batch = [
-        np.zeros((config.local_batch_size, *spec.shape[1:]), dtype_name(spec.dtype))
-        for _, spec in nested.leaves(job.input_spec)
-    ]
-    pipe.step(*batch)  # The first step also makes the weights.
+    specs = () if job.rows else nested.leaves(job.input_spec)
+    zeros = [np.zeros(spec.shape, dtype_name(spec.dtype)) for _, spec in specs]
+    microbatches = [job.rows.fullest() if job.rows else zeros] * job.options.accumulate_steps
+    pipe.step_microbatches(microbatches)  # The first step also makes the weights.
     report({"kind": "alive"})
     device.take_peak_bytes()
-    pipe.step(*batch)
+    pipe.step_microbatches(microbatches)
     measured = Measurement(device.take_peak_bytes(), device.allocated_bytes(), device.pool_bytes())
     report({"kind": "measured", "bytes": measured})
     pipe.close()

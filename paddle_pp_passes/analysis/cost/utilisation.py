@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from paddle_pp_passes.analysis.cost.timing import CostModel
+from paddle_pp_passes.analysis.plan_sizes import PlanSizes
 from paddle_pp_passes.ir import labels, ops
 from paddle_pp_passes.ir.labels import Role
 from paddle_pp_passes.ir.traits import Family, traits_of
@@ -28,9 +29,10 @@ class StepFlops(NamedTuple):
 
 
 def step_flops(unit: Unit) -> StepFlops:
-    """Of a compiled training step. It walks the whole program, so keep the result."""
-    model, flops, seconds = CostModel(unit), 0.0, 0.0
-    for op in ops.ops_of(unit.program):
+    """Of a compiled training step. It walks all plans, so keep the result."""
+    model, flops, seconds = CostModel(unit, PlanSizes(unit)), 0.0, 0.0
+    programs = (each.program for plan in unit.plans.values() for each in plan.programs.values())
+    for op in (op for program in programs for op in ops.ops_of(program)):
         may_count = traits_of(op).flops or op.num_regions()
         is_forward = may_count and labels.role(op) is Role.FORWARD
         if is_forward and (own := work_of(op, model.shape_of).flops):

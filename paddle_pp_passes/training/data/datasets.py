@@ -10,8 +10,10 @@ from typing import Any
 from paddle_pp_passes.errors import DataError
 from paddle_pp_passes.models.registry import IGNORE_INDEX
 from paddle_pp_passes.training.data.blend import Blend, Joined
+from paddle_pp_passes.training.data.packing import PackedRows, SeparateDocuments
 from paddle_pp_passes.training.data.sources import open_files
 from paddle_pp_passes.training.data.stream import Arrays, Dataset, SampleStream, Source, as_arrays
+from paddle_pp_passes.training.data.templates import job_tokenizer
 from paddle_pp_passes.training.factories import call_factory
 from paddle_pp_passes.training.schema import DatasetSection, JobConfig
 
@@ -32,6 +34,13 @@ class JobData:
     is_padded: bool
     """Whether the model is given labels to ignore."""
 
+    def tokens_at(self, position: int, count: int) -> int:
+        """In that many samples for training, without their padding; 0 for a dataset factory."""
+        if not self.is_padded or self.tokens_per_sample is None:
+            return count * (self.tokens_per_sample or 0)
+        dataset: Any = self.train.dataset
+        return int(dataset.lengths(self.train.indices(position, count)).sum())
+
     @property
     def options(self) -> dict[str, Any]:
         """What a `Pipeline` must be told about this data."""
@@ -42,14 +51,20 @@ def load_data(config: JobConfig) -> JobData:
     """Open a job's training data and, if it evaluates, data that training never sees."""
     train, other = config.Data.Train.dataset, config.Data.Eval.dataset
     opened = {part: _open(config, section, part) for part, section in _sections(config).items()}
+    if train.packing:
+        opened = {part: [_separated(config, each) for each in opened[part]] for part in opened}
     holds_out = config.Engine.evaluates and "Eval" not in opened
     split = train.split or ((other.split or _SPLIT_FOR_EVALUATION) if holds_out else (1.0, 0.0))
 
     streams, identities = [], []
     for number, source in enumerate(opened["Train"]):
         part = _cut(len(source.dataset), split)[0]
-        streams.append(_stream(config, source, part, number))
         identities.append(f"{source.identity}, {len(part)} samples for training")
+        if train.packing and source.kind == "chats":
+            rows = PackedRows(source.dataset, part, config.sequence_length)
+            source, part = source._replace(dataset=rows), range(len(rows))
+            identities[-1] += f", packed into {len(rows)} rows"
+        streams.append(_stream(config, source, part, number))
     identity = "; ".join(identities)
     if train.weights:
         stream: SampleStream = Blend(streams, train.weights, train.samples_per_epoch)
@@ -68,6 +83,20 @@ def load_data(config: JobConfig) -> JobData:
     is_padded |= config.Engine.counts_epochs and not has_factory  # the last batch is filled up
     tokens_per_sample = None if train.factory else config.sequence_length
     return JobData(stream, held_out, tokens_per_sample, sources, identity, is_padded)
+
+
+def _separated(config: JobConfig, source: Source) -> Source:
+    """Text fills its rows anyway, so packing only keeps its documents apart."""
+    if source.kind not in ("documents", "tokenized"):
+        return source
+    tokenizer = job_tokenizer(config)
+    if not (tokenizer and tokenizer.exists) or (end := tokenizer.eos_id) is None:
+        warning = (
+            "packing: the documents in a row see each other, since no token is known to end one; "
+            "give Model.tokenizer a tokenizer with an EOS token"
+        )
+        return source._replace(warnings=[*source.warnings, warning])
+    return source._replace(dataset=SeparateDocuments(source.dataset, end))
 
 
 def _held_out(

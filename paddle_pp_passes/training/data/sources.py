@@ -29,7 +29,7 @@ def open_files(
     """`name` is one of the section's paths. `tell` is called before work that may take long."""
     path = Path(name).expanduser() if name else None
     try:
-        files = list(_files(path)) if path else []
+        files = list(files_in(path)) if path else []
         if path and (corpora := tokenized.find_corpora(path, files)):
             others = set(files) - {*corpora, *corpora.values(), path}
             return _open_tokenized(config, corpora, sorted(others))
@@ -46,7 +46,7 @@ def open_files(
         ) from None
 
 
-def _files(path: Path) -> Iterator[Path]:
+def files_in(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
@@ -54,7 +54,7 @@ def _files(path: Path) -> Iterator[Path]:
         skipped = entry.name.startswith(".") or entry.name.lower() in _FILE_MANAGER_LITTER
         links_upward = entry.is_symlink() and path.resolve().is_relative_to(entry.resolve())
         if not skipped and not links_upward:
-            yield from _files(entry)
+            yield from files_in(entry)
 
 
 def _open_tokenized(config: JobConfig, corpora: dict[Path, Path], others: list[Path]) -> Source:

@@ -9,12 +9,30 @@ import numpy as np
 import paddle
 
 from paddle_pp_passes.analysis.memory import MemoryReport
+from paddle_pp_passes.checking.verdict import CheckReport
+from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.models.registry import IGNORE_INDEX
 from paddle_pp_passes.pipeline import Pipeline
 from paddle_pp_passes.training.data.datasets import JobData
 from paddle_pp_passes.training.data.stream import Arrays, SampleStream
 from paddle_pp_passes.training.job import TrainingSetup
 from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.trainer.row_feeding import RowFeeder
+
+
+def feeder_for(
+    config: JobConfig, data: JobData, job: TrainingSetup, start: int = 0, **options: Any
+) -> Feeder | RowFeeder:
+    """It compiles the job's pipeline, with these further options."""
+    if job.rows:
+        return RowFeeder(config, data, job, job.rows, **options)
+    section = config.Data.Train.dataset
+    if section.packing and (section.factory or config.Model.input_spec):
+        raise ConfigError(
+            "Data.Train.dataset.packing lays out the conversations of input_dir, so it takes "
+            "neither a dataset factory nor Model.input_spec; remove one or the other"
+        )
+    return Feeder(config, data, job, start, **options)
 
 
 class Feeder:
@@ -42,6 +60,9 @@ class Feeder:
         if count == self._config.global_batch_size:
             return self.pipe.step(*self._own_share(samples, position))
         return self.pipe.step_microbatches(self._dealt(self._cut(samples.batch(position, count))))
+
+    def check(self, samples: SampleStream, position: int, count: int) -> CheckReport:
+        return self.pipe.check_microbatches(self._dealt(self._cut(samples.batch(position, count))))
 
     def evaluate(self, samples: SampleStream, position: int, count: int) -> tuple[float, int]:
         """The mean loss, and how many labels or samples it is the mean of."""

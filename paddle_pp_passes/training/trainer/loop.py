@@ -29,7 +29,7 @@ from paddle_pp_passes.training.output import OutputFolder
 from paddle_pp_passes.training.trainer import capacity, resume
 from paddle_pp_passes.training.trainer.agreement import check_same_job, telling_other_machines
 from paddle_pp_passes.training.trainer.dashboards import Dashboards
-from paddle_pp_passes.training.trainer.feeding import Feeder
+from paddle_pp_passes.training.trainer.feeding import feeder_for
 from paddle_pp_passes.training.trainer.request import RunRequest
 from paddle_pp_passes.training.trainer.vocabulary import require_tokenizer
 
@@ -89,7 +89,8 @@ class _Trainer:
         for warning in warnings:
             self._announce("warning", text=warning)
         report({"kind": "status", "text": "compiling"})
-        self._feeder = Feeder(config, data, job, start[1], record_times=request.trace is not None)
+        is_timed = request.trace is not None
+        self._feeder = feeder_for(config, data, job, start[1], record_times=is_timed)
         self._pipe = self._feeder.pipe
         for warning in capacity.check_job_fits(self._feeder.estimate_memory, job.options):
             self._announce("warning", text=warning)
@@ -151,16 +152,18 @@ class _Trainer:
         _check_finite(loss, "the loss", step)
         self._job.lr_schedule.step()
         seconds = time.perf_counter() - started
+        tokens = self._data.tokens_at(self._samples_seen, count)
         self._steps_done = step
         self._samples_seen += count
 
         metrics = {"step": step, "loss": loss, "step_seconds": seconds, "lr": learning_rate}
-        rate = count / seconds
+        fullness = count / self._config.global_batch_size
         if self._data.tokens_per_sample is None:
-            metrics["samples_per_second"] = rate
+            metrics["samples_per_second"] = count / seconds
         else:
-            metrics["tokens_per_second"] = rate * self._data.tokens_per_sample
-        metrics["mfu"] = self._pipe.mfu(seconds)
+            metrics["tokens_per_second"] = tokens / seconds
+            fullness *= tokens / (count * self._data.tokens_per_sample)
+        metrics["mfu"] = self._pipe.mfu(seconds) * fullness
         for name, value in self._pipe.metrics.items():
             metrics[f"model_{name}" if name in _OWN_METRICS else name] = value
         return metrics
