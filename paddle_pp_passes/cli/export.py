@@ -16,6 +16,7 @@ from paddle_pp_passes.errors import CheckpointError, ConfigError
 class Format(str, enum.Enum):
     SAFETENSORS = "safetensors"
     HF = "hf"
+    PEFT = "peft"
 
 
 def export(
@@ -27,47 +28,52 @@ def export(
     ],
     file: Annotated[
         Path,
-        typer.Argument(metavar="FILE", help="The file to write, or with --format hf the folder."),
+        typer.Argument(metavar="FILE", help="The file to write, or for hf and peft the folder."),
     ],
     file_format: Annotated[
         Format,
         typer.Option(
             "--format",
             case_sensitive=False,
-            help="One file under the model's own keys, or a folder for Hugging Face transformers.",
+            help="One file under the model's own keys, a model for Hugging Face transformers, "
+            "or LoRA's adapter alone, for peft.",
         ),
     ] = Format.SAFETENSORS,
     job: Annotated[
         Path | None,
         typer.Option(
             metavar="CONFIG",
-            help="For hf: the job file that describes the model, instead of the checkpoint's own.",
+            help="For a folder: the job file that describes the model, if not the checkpoint's.",
         ),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
 ) -> None:
-    """Write a checkpoint's weights for the plain model, or for Hugging Face transformers."""
+    """Write a checkpoint's weights for the plain model, for transformers or for peft."""
     from paddle_pp_passes.runtime.checkpoint.format import Checkpoint
     from paddle_pp_passes.training.output import find_checkpoint
 
     folder = find_checkpoint(checkpoint)
-    if file_format is Format.HF:
-        _export_folder(folder, file, job, overwrite=overwrite)
+    if file_format is not Format.SAFETENSORS:
+        _export_folder(folder, file, file_format, job, overwrite=overwrite)
     elif job:
-        raise ConfigError("--job is for --format hf")
+        raise ConfigError("--job is for --format hf or peft")
     else:
         check_new_file(file, overwrite=overwrite)
-        Checkpoint(folder).export(file)
+        (stored := Checkpoint(folder)).export(file)
+        if any(weight.digest for weight in stored.manifest.weights.values()):
+            warn(f"{file} has only the adapters; --format hf merges them with their base")
     typer.echo(escape_controls(f"Wrote the weights of {folder} to {file}"))
 
 
-def _export_folder(checkpoint: Path, folder: Path, job: Path | None, *, overwrite: bool) -> None:
+def _export_folder(
+    checkpoint: Path, folder: Path, kind: Format, job: Path | None, *, overwrite: bool
+) -> None:
     from paddle_pp_passes.runtime.checkpoint.format import Checkpoint
     from paddle_pp_passes.runtime.paddle_version import require_quiet_paddle
     from paddle_pp_passes.training.output import stored_job
 
     if folder.exists() and not folder.is_dir():
-        raise ConfigError(f"{folder} is a file, and --format hf writes a folder")
+        raise ConfigError(f"{folder} is a file, and --format {kind.value} writes a folder")
     if folder.exists() and any(folder.iterdir()) and not overwrite:
         raise ConfigError(
             f"{folder} is not empty; choose another, or replace the model in it with --overwrite"
@@ -78,4 +84,6 @@ def _export_folder(checkpoint: Path, folder: Path, job: Path | None, *, overwrit
     require_quiet_paddle()
     from paddle_pp_passes.training.export import export_to_hugging_face
 
-    export_to_hugging_face(Checkpoint(checkpoint), config, folder, warn)
+    export_to_hugging_face(
+        Checkpoint(checkpoint), config, folder, warn, for_peft=kind is Format.PEFT
+    )

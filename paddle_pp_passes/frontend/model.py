@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import paddle
@@ -21,6 +22,12 @@ class Weight:
     full_type: TensorType
     saved_keys: tuple[str, ...] = ()
     """Its keys in the model's `state_dict`: several if it is tied, none if it is not saved."""
+    was_lazy: bool = False
+
+    @property
+    def digest(self) -> Callable[[], str] | None:
+        """For a weight that stays as its source has it: what a checkpoint holds in its place."""
+        return getattr(self.tensor, "source_digest", None)
 
 
 @dataclass
@@ -64,7 +71,7 @@ class Model:
             # A slot that a kernel fills, such as an RNN's dropout state.
             tensor = paddle.zeros([1], tensor.dtype)
         full_type = TensorType(tuple(tensor.shape), dtype_name(tensor.dtype))
-        self.weights[key] = Weight(key, tensor, full_type, saved)
+        self.weights[key] = Weight(key, tensor, full_type, saved, not tensor._is_initialized())
         return self.weights[key]
 
     def buffer_keys(self) -> list[str]:

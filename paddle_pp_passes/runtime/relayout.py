@@ -25,7 +25,9 @@ def host_copy(stores: Iterable[StateStore]) -> StateStore:
     for store in stores:
         for name, each in store.states.items():
             if (each.kind in _TENSORS or name in _SCALARS) and name not in saved.states:
-                saved.states[name] = replace(each, view=None)
+                saved.states[name] = replace(
+                    each, type=each.host_type, view=None, rounded_from=None
+                )
                 saved.write(name, store.read(name))
     return saved
 

@@ -18,6 +18,8 @@ class StateStore:
         self.scope = core.Scope()
         self.place = place
         self.states: dict[str, State] = {}
+        self.exact: dict[str, np.ndarray] = {}
+        """In host memory, the rounded weights that their rounding has changed."""
 
     def allocate(self, states: Iterable[State]) -> None:
         """Make those that do not exist yet, with their fill. A bucket must precede its views."""
@@ -52,23 +54,46 @@ class StateStore:
         return self.scope.var(name).get_tensor()
 
     def read(self, name: str) -> np.ndarray:
-        return np.array(self.tensor(name))
+        if name in self.exact:
+            return self.exact[name].copy()
+        array, dtype = np.array(self.tensor(name)), self._rounded_from(name)
+        return _converted(array, dtype) if dtype else array
 
     def write(self, name: str, array: np.ndarray) -> None:
         """In place, so that views and the model's own tensors see it."""
+        if not (dtype := self._rounded_from(name)):
+            self._set(name, array)
+            return
+        kind = self.states[name].type
+        exact = np.asarray(array, dtype).reshape(kind.shape)
+        self._set(name, rounded := _converted(exact, kind.dtype))
+        if name in self.exact:
+            self.exact[name][...] = exact
+        elif not np.array_equal(_converted(rounded, dtype), exact):
+            self.exact[name] = exact.copy()
+
+    def fill(self, name: str, number: float) -> None:
+        tensor_type = self.states[name].type
+        self._set(name, np.full(tensor_type.shape, number, tensor_type.numpy_dtype))
+
+    def write_converted(self, name: str, array: np.ndarray) -> None:
+        """`write`, from another float dtype."""
+        self.write(name, _converted(array, self.states[name].type.dtype))
+
+    def _rounded_from(self, name: str) -> str | None:
+        return self.states[name].rounded_from if name in self.states else None
+
+    def _set(self, name: str, array: np.ndarray) -> None:
         state = self.states[name]
         contents = np.asarray(array, state.type.numpy_dtype, order="C").reshape(state.type.shape)
         self.tensor(name).set(contents, core.CPUPlace() if state.on_host else self.place)
 
-    def fill(self, name: str, number: float) -> None:
-        tensor_type = self.states[name].type
-        self.write(name, np.full(tensor_type.shape, number, tensor_type.numpy_dtype))
-
-    def write_converted(self, name: str, array: np.ndarray) -> None:
-        """`write`, from another float dtype. NumPy alone cannot make bfloat16."""
-        tensor = paddle.to_tensor(array, place=paddle.CPUPlace())
-        self.write(name, tensor.astype(self.states[name].type.dtype).numpy())
-
     def release(self) -> None:
         self.scope.erase(list(self.states))
         self.states.clear()
+        self.exact.clear()
+
+
+def _converted(array: np.ndarray, dtype: str) -> np.ndarray:
+    """NumPy alone cannot make or read bfloat16."""
+    return paddle.to_tensor(array, place=paddle.CPUPlace()).astype(dtype).numpy()

@@ -80,10 +80,18 @@ def show_in_model(unit: Unit, stores: dict[int, StateStore]) -> None:
 
 
 def _show(weight: Weight, holders: Sequence[_Holder]) -> None:
-    whole = [store for store, state in holders if _is_whole(state, weight)]
-    if whole and not weight.tensor._is_initialized():
-        weight.tensor.get_tensor()._share_data_with(whole[0].tensor(weight.key))
-        vars(weight.tensor).pop("set_value", None)
+    store, state = next((each for each in holders if _is_whole(each[1], weight)), (None, None))
+    if store is None or state is None or weight.tensor._is_initialized():
+        return
+    dense = weight.tensor.get_tensor()
+    if not state.rounded_from:
+        dense._share_data_with(store.tensor(state.name))
+    elif weight.was_lazy and state.name not in store.exact:
+        return  # Showing it would take the memory that rounding has saved.
+    else:
+        exact = store.exact.setdefault(state.name, store.read(state.name))
+        dense.set(exact, paddle.CPUPlace(), zero_copy=True)
+    vars(weight.tensor).pop("set_value", None)
 
 
 def free_in_model(weight: Weight) -> None:
@@ -105,7 +113,7 @@ def _holders(unit: Unit, stores: dict[int, StateStore]) -> dict[str, list[_Holde
 
 
 def _is_whole(state: State, weight: Weight) -> bool:
-    return state.name == weight.key and state.type == weight.full_type
+    return state.name == weight.key and state.host_type == weight.full_type
 
 
 def _broadcast(weight: Weight, peers: Peers, source: int, *, keep: bool) -> None:
@@ -121,7 +129,7 @@ def _broadcast(weight: Weight, peers: Peers, source: int, *, keep: bool) -> None
 def _hand_over(unit: Unit, weight: Weight, holders: Sequence[_Holder]) -> None:
     tensor, is_shared = weight.tensor, False
     for store, state in holders:
-        shares = _is_whole(state, weight) and not is_shared and _can_share(tensor, store)
+        shares = _is_whole(state, weight) and not is_shared and _can_share(tensor, store, state)
         if shares and state.view is None:
             store.adopt(state, tensor.get_tensor())
         else:
@@ -133,11 +141,12 @@ def _hand_over(unit: Unit, weight: Weight, holders: Sequence[_Holder]) -> None:
         is_shared |= shares
     if not is_shared:
         free_in_model(weight)
-        _show(weight, holders)  # It was on another device, or not contiguous.
+        _show(weight, holders)  # It was on another device, not contiguous, or is rounded.
 
 
-def _can_share(tensor: paddle.Tensor, store: StateStore) -> bool:
-    return bool(tensor.is_contiguous() and tensor.place._equals(store.place))
+def _can_share(tensor: paddle.Tensor, store: StateStore, state: State) -> bool:
+    is_there = tensor.is_contiguous() and tensor.place._equals(store.place)
+    return bool(is_there and not state.rounded_from)
 
 
 def refresh_working_copies(unit: Unit, stores: dict[int, StateStore], peers: Peers) -> None:
@@ -176,7 +185,8 @@ def collect(
             if state.kind is kind:
                 own.setdefault(Part.of(state, unit.process), (store, state))
     offers = [
-        (part, state.type.shape, state.type.numpy_dtype.name) for part, (_, state) in own.items()
+        (part, state.type.shape, state.host_type.numpy_dtype.name)
+        for part, (_, state) in own.items()
     ]
     sources: dict[tuple[str, str | None], dict[Part, tuple[int, list[int], str]]] = defaultdict(
         dict

@@ -2,43 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 
 from paddle_pp_passes.errors import CheckpointError, ConfigError
 from paddle_pp_passes.models.pretrained import Pretrained, families, writing
 from paddle_pp_passes.models.pretrained.files import TEXT_FILES
 from paddle_pp_passes.models.pretrained.tokenizer import describe_byte_tokenizer
+from paddle_pp_passes.models.pretrained.weights import PretrainedWeight, digest_of
 from paddle_pp_passes.runtime.checkpoint.format import Checkpoint
+from paddle_pp_passes.training.adapters import Adapters
 from paddle_pp_passes.training.data.texts import read_pieces
-from paddle_pp_passes.training.job import built_in_model
+from paddle_pp_passes.training.job import adapt, built_in_model, family_of
 from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.trainer import resume
 
 # Of a model that was trained here. The defaults are the ids of some pretrained model's tokens.
 _NO_SPECIAL_TOKENS = {"bos_token_id": None, "eos_token_id": None}
+_OWN_BASE = "base"
 
 
 def export_to_hugging_face(
-    checkpoint: Checkpoint, config: JobConfig, folder: Path, warn: Callable[[str], object]
+    checkpoint: Checkpoint,
+    config: JobConfig,
+    folder: Path,
+    warn: Callable[[str], object],
+    *,
+    for_peft: bool = False,
 ) -> None:
-    """`config` is the job that wrote `checkpoint`."""
+    """`config` is the job that wrote `checkpoint`. Adapters are merged, unless `for_peft`."""
     section = config.Model
     if section.factory:
         raise ConfigError(
-            f"the model comes from Model.factory {section.factory}, and --format hf knows only "
-            "the built-in and pretrained models; export it without --format"
+            f"the model comes from Model.factory {section.factory}, and only built-in and "
+            "pretrained models have a Hugging Face form; export it without --format"
         )
+    if for_peft and not section.lora:
+        raise ConfigError("--format peft is for a job with Model.lora; use --format hf")
     source = Pretrained(section.pretrained) if section.pretrained else None
     try:
         with paddle.LazyGuard():
             model = built_in_model(config, source)
+        base = source.locate(lambda: model)[1] if source and section.base else {}
         text_files = _copied_files(source) if source else _byte_tokenizer(checkpoint, config)
     except CheckpointError as error:
         raise CheckpointError(
-            f"the export needs the pretrained model's config and tokenizer, but {error}. If it "
+            f"the export needs the pretrained model's files, but {error}. If it "
             "has moved, name it in a job file's Model.pretrained, and pass that with --job"
         ) from None
     description: dict[str, Any] = (
@@ -46,8 +59,11 @@ def export_to_hugging_face(
         if source
         else families.DESCRIBE[section.name](model.config) | _NO_SPECIAL_TOKENS
     )
-    shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
-    _check_weights(checkpoint, shapes)
+    plain = _shapes(model)
+    adapt(config, model)
+    _check_weights(checkpoint, _shapes(model))
+    if section.lora:
+        resume.check_model(checkpoint, resume.architecture(config, model))
 
     if template := config.Data.Train.dataset.chat_template:
         if Path(template).expanduser().is_file():
@@ -57,9 +73,42 @@ def export_to_hugging_face(
             warn(f"the job's chat_template {template} is gone; add it as chat_template.jinja")
     if not text_files.keys() & {"tokenizer.json", "vocab.json", "tokenizer.model"}:
         warn(f"no tokenizer is written; copy the files of the one that made the data to {folder}")
-    family = families.parse(description, section.pretrained or section.name)
-    tensors = writing.stored_tensors(family, shapes, checkpoint.read)
-    writing.write_folder(folder, description, tensors, text_files)
+    family, read = family_of(config, model), _reader(checkpoint, base)
+    adapters = section.lora and Adapters(section.lora, _shapes(model), read)
+    base_folder = Path(section.base).expanduser() if section.base else None
+    if not (adapters and for_peft):
+        if base_folder and base_folder.resolve() == folder.resolve():
+            raise ConfigError(f"{folder} is the base, which the checkpoint needs; choose another")
+        tensors = writing.stored_tensors(family, plain, adapters.merged if adapters else read)
+        writing.write_folder(folder, description, tensors, text_files)
+        return
+    if base_folder is None:  # Nobody else has this base, so it goes with the adapter.
+        base_folder = folder / _OWN_BASE
+        tensors = writing.stored_tensors(family, plain, read)
+        writing.write_folder(base_folder, description, tensors, text_files)
+    for key, weight in base.items():
+        checkpoint.check_base(key, weight.digest())
+    name = str(base_folder.resolve() if base_folder.is_dir() else section.base)
+    writing.write_adapter(folder, *adapters.for_peft(family, name), text_files)
+
+
+def _shapes(model: paddle.nn.Layer) -> dict[str, tuple[int, ...]]:
+    return {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+
+
+def _reader(
+    checkpoint: Checkpoint, base: Mapping[str, PretrainedWeight]
+) -> Callable[[str], np.ndarray]:
+    """For any key of the model's state. What comes from the base must be as in training."""
+    weights = checkpoint.manifest.weights
+    own_keys = {saved: key for key, weight in weights.items() for saved in weight.saved_keys}
+
+    def read(key: str) -> np.ndarray:
+        array = base[key].read() if key in base else None
+        checkpoint.check_base(own_keys[key], None if array is None else digest_of(array))
+        return checkpoint.read(own_keys[key]) if array is None else array
+
+    return read
 
 
 def _copied_files(source: Pretrained) -> dict[str, bytes]:
@@ -78,7 +127,7 @@ def _byte_tokenizer(checkpoint: Checkpoint, config: JobConfig) -> dict[str, byte
 
 
 def _check_weights(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> None:
-    stored = {key: w.shape for key, w in checkpoint.manifest.weights.items() if w.saved_keys}
+    stored = {key: w.shape for w in checkpoint.manifest.weights.values() for key in w.saved_keys}
     for key in {**shapes, **stored}:
         if shapes.get(key) != stored.get(key):
             found, expected = (list(each.get(key, ())) or "absent" for each in (stored, shapes))

@@ -195,5 +195,6 @@ def _pretrained_model(config: JobConfig, name: str, *, weights: bool) -> paddle.
             f"{source.family.positions} positions of {name}; lower it"
         )
     if weights and not config.Model.from_scratch:
-        return source.load_lazily(lambda: built_in_model(config, source))
+        is_base = config.Model.base is not None
+        return source.load_lazily(lambda: built_in_model(config, source), as_base=is_base)
     return source.draw_lazily(lambda: built_in_model(config, source))

@@ -99,6 +99,13 @@ class State:
     placement: Placement = field(default_factory=Placement)
     partial_gradient: tuple[MeshAxis, ...] = ()
     """Along these, each rank reads the weight only for its own share of the work."""
+    rounded_from: str | None = None
+    """For a frozen weight that is kept only in the compute dtype: its dtype in the model."""
+
+    @property
+    def host_type(self) -> TensorType:
+        """That in which it is read and written from outside a step."""
+        return replace(self.type, dtype=self.rounded_from) if self.rounded_from else self.type
 
     def gradient(self) -> State:
         """The accumulator for this weight."""

@@ -52,9 +52,24 @@ class Pretrained:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self._files.name)
 
-    def load_lazily(self, make_model: Callable[[], paddle.nn.Layer]) -> paddle.nn.Layer:
-        """The lazy model that `make_model` gives, with each parameter set to read its tensor."""
-        return weights.load_lazily(make_model, self.family, self._files)
+    def locate(
+        self, make_model: Callable[[], paddle.nn.Layer]
+    ) -> tuple[paddle.nn.Layer, dict[str, weights.PretrainedWeight]]:
+        return weights.locate(make_model, self.family, self._files)
+
+    def load_lazily(
+        self, make_model: Callable[[], paddle.nn.Layer], *, as_base: bool = False
+    ) -> paddle.nn.Layer:
+        """The lazy model that `make_model` gives. A rank initialises, and so reads, only its part.
+
+        A base is never trained, so checkpoints hold only the digests of its weights.
+        """
+        model, stored = self.locate(make_model)
+        for key, parameter in model.named_parameters():
+            parameter.set_init_func(stored[key].load)
+            if as_base:
+                parameter.source_digest = stored[key].digest
+        return model
 
     def draw_lazily(self, make_model: Callable[[], paddle.nn.Layer]) -> paddle.nn.Layer:
         """The same with random weights, drawn as `transformers` draws them. Needs no more files."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,10 +47,44 @@ class _StoredTensor:
             return tensors.get_tensor(self.name)
 
 
-def load_lazily(
+class PretrainedWeight:
+    """A parameter of the built-in model, as the files have it."""
+
+    def __init__(self, copies: list[_StoredTensor], layout: StoredAs) -> None:
+        self._copies, self._layout = copies, layout
+        self._digest: str | None = None
+
+    def read(self) -> np.ndarray:
+        first, layout = self._copies[0], self._layout
+        array = first.read()
+        for copy in self._copies[1:]:
+            if not np.array_equal(array, copy.read()):
+                raise CheckpointError(
+                    f"{copy.file}: {copy.name} differs from {first.name}, though config.json "
+                    "ties them; set its tie_word_embeddings to false"
+                )
+        array = array.T if layout.transposed else np.split(array, layout.parts, -1)[layout.part]
+        return np.ascontiguousarray(array, np.float32)
+
+    def digest(self) -> str:
+        """Of what was loaded, if it was: the files may have changed since."""
+        return self._digest or digest_of(self.read())
+
+    def load(self, parameter: paddle.Tensor, _block: object = None) -> None:
+        parameter.set_value(array := self.read())
+        if hasattr(parameter, "source_digest"):
+            self._digest = digest_of(array)
+
+
+def digest_of(weight: np.ndarray) -> str:
+    """Of the values, so that it does not depend on the files' dtype or shards."""
+    return hashlib.sha256(weight.data).hexdigest()
+
+
+def locate(
     make_model: Callable[[], paddle.nn.Layer], family: ModelFamily, files: ModelFiles
-) -> paddle.nn.Layer:
-    """Check the files' headers now. A rank initialises, and so reads, only its own parameters."""
+) -> tuple[paddle.nn.Layer, dict[str, PretrainedWeight]]:
+    """The model, and where each of its parameters is. Reads and checks only the files' headers."""
     stored = {t.name.removeprefix(family.prefix): t for f in files.weights() for t in _headers(f)}
     if (layers := family.settings()["num_layers"]) > len(stored):  # before they are all made
         raise CheckpointError(
@@ -62,7 +96,7 @@ def load_lazily(
             f"{files.name} also has an adapter ({ADAPTER_CONFIG}), which would be ignored; merge "
             "it into the weights, or move it away"
         )
-    model, unused = make_model(), dict(stored)
+    model, unused, found = make_model(), dict(stored), {}
     for key, parameter in model.named_parameters():
         layout = family.stored_as(key)
         name = layout.name.removeprefix(family.prefix)
@@ -72,7 +106,7 @@ def load_lazily(
         for tensor in copies:
             tensor.check(layout.shape(tuple(parameter.shape)))
             unused.pop(tensor.name.removeprefix(family.prefix), None)
-        parameter.set_init_func(functools.partial(_load, copies, layout))
+        found[key] = PretrainedWeight(copies, layout)
     if ignored := sorted(t.name for t in unused.values() if not t.name.endswith(family.derived)):
         more = f" and {len(ignored) - _MOST_NAMED} more" if len(ignored) > _MOST_NAMED else ""
         raise CheckpointError(
@@ -80,7 +114,7 @@ def load_lazily(
             f"the {family.title} of its config.json would ignore; correct config.json, or remove "
             "them from the files"
         )
-    return model
+    return model, found
 
 
 def _headers(file: Path) -> list[_StoredTensor]:
@@ -93,17 +127,3 @@ def _headers(file: Path) -> list[_StoredTensor]:
             ]
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"{file} is damaged: {error}; fetch it again") from None
-
-
-def _load(
-    copies: list[_StoredTensor], layout: StoredAs, parameter: paddle.Tensor, _block: object = None
-) -> None:
-    array = copies[0].read()
-    for copy in copies[1:]:
-        if not np.array_equal(array, copy.read()):
-            raise CheckpointError(
-                f"{copy.file}: {copy.name} differs from {copies[0].name}, though config.json "
-                "ties them; set its tie_word_embeddings to false"
-            )
-    array = array.T if layout.transposed else np.split(array, layout.parts, -1)[layout.part]
-    parameter.set_value(np.ascontiguousarray(array, np.float32))

@@ -1,4 +1,4 @@
-"""Writes a folder that `transformers` loads."""
+"""Writes a folder that `transformers` or `peft` loads."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,24 @@ import numpy as np
 
 from paddle_pp_passes.errors import CheckpointError
 from paddle_pp_passes.models.pretrained.family import ModelFamily, StoredAs
-from paddle_pp_passes.models.pretrained.files import CONFIG, TEXT_FILES, WEIGHTS, WEIGHTS_INDEX
+from paddle_pp_passes.models.pretrained.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    TEXT_FILES,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+)
 from paddle_pp_passes.runtime.checkpoint.tensor_files import LazyArray, write_tensors
 
 # What `transformers` could prefer to our files, or mix with them.
-_REPLACED = (*TEXT_FILES, WEIGHTS_INDEX, "model-*-of-*.safetensors")
+_REPLACED = (
+    *TEXT_FILES,
+    WEIGHTS_INDEX,
+    "model-*-of-*.safetensors",
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+)
 
 
 def json_bytes(content: Mapping[str, Any]) -> bytes:
@@ -56,18 +69,43 @@ def write_folder(
     """Replaces a model that is there, once all is written. Other files stay."""
     # `transformers` loads in this dtype, under one key before release 5 and the other since.
     config = {**config, "torch_dtype": "float32", "dtype": "float32"}
+    files = {**text_files, CONFIG: json_bytes(config)}
+    _write(folder, WEIGHTS, tensors, files, (CONFIG, *_REPLACED))
+
+
+def write_adapter(
+    folder: Path,
+    config: Mapping[str, Any],
+    tensors: Mapping[str, LazyArray],
+    text_files: Mapping[str, bytes],
+) -> None:
+    """The same for a folder that `peft` loads."""
+    if (folder / CONFIG).exists():  # `transformers` would put the adapter on that model.
+        raise CheckpointError(f"{folder} holds a whole model; give the adapter another folder")
+    files = {**text_files, ADAPTER_CONFIG: json_bytes(config)}
+    _write(folder, ADAPTER_WEIGHTS, tensors, files, (ADAPTER_CONFIG, *TEXT_FILES))
+
+
+def _write(
+    folder: Path,
+    weights: str,
+    tensors: Mapping[str, LazyArray],
+    files: Mapping[str, bytes],
+    replaced: Sequence[str],
+) -> None:
+    """The config is the first of `replaced` and the last of `files`."""
     is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
             draft = Path(name)
-            write_tensors(draft / WEIGHTS, tensors, {"format": "pt"})
-            for file, content in {**text_files, CONFIG: json_bytes(config)}.items():
+            write_tensors(draft / weights, tensors, {"format": "pt"})
+            for file, content in files.items():
                 (draft / file).write_bytes(content)
-            # Until its config.json is back, the folder cannot be taken for a whole model.
-            for stale in [old for pattern in (CONFIG, *_REPLACED) for old in folder.glob(pattern)]:
+            # Until its config is back, the folder cannot be taken for a whole model.
+            for stale in [old for pattern in replaced for old in folder.glob(pattern)]:
                 stale.unlink()
-            for file in (WEIGHTS, *text_files, CONFIG):
+            for file in (weights, *files):
                 (draft / file).replace(folder / file)
     except OSError as error:
         raise CheckpointError(f"cannot write {folder}: {error.strerror or error}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import ClassVar
 
@@ -37,7 +38,7 @@ class MixPrecision(Pass, MixedPrecision):
     """Casts products and lookups to a narrower dtype, and gives them working copies of weights.
 
     The model's own weights are the masters. The optimizer refreshes the working copies from them,
-    and gradients add up in the masters' dtype.
+    and gradients add up in the masters' dtype. A frozen weight needs no master.
     """
 
     name: ClassVar[str] = "pp_mixed_precision"
@@ -75,6 +76,38 @@ class MixPrecision(Pass, MixedPrecision):
             else:
                 caster.keep_wide(op)
         ops.remove_dead_ops(unit.program)
+        # Those dtypes run only on devices, so that the host can keep what rounding changes.
+        if ITEM_BYTES[self.dtype] == 2:
+            _drop_masters(unit, self.dtype)
+
+
+def _drop_masters(unit: Unit, dtype: str) -> None:
+    """Keep in `dtype` the frozen weights that training reads only so. Evaluation follows it."""
+    references: dict[str | None, list[Operation]] = defaultdict(list)
+    for op in ops.ops_of(unit.program):
+        references[ops.state_name(op)].append(op)
+    working = {key: state.slot_name(key, state.WORKING_SLOT) for key in unit.model.weights}
+    if unit.training:
+        keys = [
+            key
+            for key, weight in unit.model.weights.items()
+            if references[working[key]] and not references[key] and not unit.optimizer.trains(key)
+            if weight.saved_keys and hasattr(weight.tensor, "trainable")
+        ]
+    else:
+        keys = [key for key, each in unit.states.items() if each.rounded_from]
+    for key in dict.fromkeys(unit.repeats.spread_names(keys)):
+        held, wide = unit.states[key], unit.model.weights[key].full_type.dtype
+        unit.states[key] = replace(held, type=replace(held.type, dtype=dtype), rounded_from=wide)
+        unit.states.pop(working[key], None)
+        for op in (*references[working[key]], *references[key]):
+            old = op.result(0)
+            with builder.inserting(Label.of(op), before=op):
+                new = unit.refer(key)
+                new = new if new.dtype == old.dtype else new.astype(wide)
+            new.stop_gradient = True
+            old.replace_all_uses_with(new)
+            op.erase()
 
 
 def _left_alone(program: Program) -> set[int]:

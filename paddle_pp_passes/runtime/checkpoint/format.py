@@ -35,6 +35,8 @@ class StoredWeight(pydantic.BaseModel):
     shape: tuple[int, ...]
     dtype: str
     saved_keys: tuple[str, ...]
+    digest: str | None = None
+    """Stands in for the parts of a weight that is as its pretrained model has it."""
 
 
 class StoredPart(pydantic.BaseModel):
@@ -142,10 +144,26 @@ class Checkpoint:
                         )
                 self._sound.add(name)
 
+    def check_base(self, key: str, digest: str | None) -> None:
+        """Raise unless both take that weight from equal pretrained models, or neither does."""
+        if (stored := self.manifest.weights[key].digest) == digest:
+            return
+        if stored and digest:
+            problem = f"another base: the digest of {key} is {stored[:12]}, not {digest[:12]}"
+        elif stored:
+            problem = f"a pretrained base, and has only the digest of {key}"
+        else:
+            problem = f"no pretrained base, and has its own {key}"
+        raise CheckpointError(
+            f"{self.folder} was trained on {problem}; use the model that it was trained on"
+        )
+
     def export(self, file: Path) -> None:
-        """Write the weights as one safetensors file, under the model's own keys."""
+        """Write the weights that it holds as one safetensors file, under the model's own keys."""
         arrays: dict[str, LazyArray] = {}
         for key, weight in self.manifest.weights.items():
+            if weight.digest:
+                continue
             dtype, _ = self._type_of(self.tensors[key, None][0])
             array = LazyArray(weight.shape, dtype, functools.partial(self.read, key))
             arrays |= dict.fromkeys(weight.saved_keys, array)

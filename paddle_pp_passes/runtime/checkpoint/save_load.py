@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from paddle_pp_passes.errors import CheckpointError
+from paddle_pp_passes.frontend.model import Weight
 from paddle_pp_passes.ir.step import reached, state
 from paddle_pp_passes.ir.step.state import State, StateKind
+from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.runtime.checkpoint import format as files
 from paddle_pp_passes.runtime.checkpoint import frozen
 from paddle_pp_passes.runtime.checkpoint.format import Checkpoint, Manifest, StoredWeight
@@ -32,6 +34,7 @@ def save(training: TrainingState, folder: Path, extra: Mapping[str, Any]) -> Non
     writers: dict[str, int] = {}
     for rank, offered in enumerate(peers.gather(list(map(repr, held)))):
         writers = dict.fromkeys(offered, rank) | writers
+    stored = _stored_weights(training)
     save_id = peers.gather(uuid.uuid4().hex[:12])[0]
 
     def write() -> list[dict[str, Any]]:
@@ -43,7 +46,7 @@ def save(training: TrainingState, folder: Path, extra: Mapping[str, Any]) -> Non
 
     def publish() -> None:
         if peers.rank == 0:
-            files.publish(folder, _manifest(training, parts, extra))
+            files.publish(folder, _manifest(training, stored, parts, extra))
 
     try:
         parts = [part for written in peers.gather(_on_all(peers, write)) for part in written]
@@ -58,6 +61,7 @@ def load(training: TrainingState, folder: Path, *, weights_only: bool) -> dict[s
     rank, held = training.unit.process, _held(training, with_optimizer=not weights_only)
     offered = training.peers.gather([part[:2] for *_, part in held])
     wanted = {(key, slot) for pairs in offered for key, slot in pairs}
+    ours = _stored_weights(training)
 
     def to_park(checkpoint: Checkpoint) -> list[State]:
         states = [] if weights_only else [each for _, each, _ in held]
@@ -65,7 +69,7 @@ def load(training: TrainingState, folder: Path, *, weights_only: bool) -> dict[s
 
     def check() -> Checkpoint:
         checkpoint = Checkpoint(folder)
-        _check_model(checkpoint, _stored_weights(training))
+        _check_model(checkpoint, ours)
         if not weights_only:
             _check_optimizer(checkpoint, training.unit.optimizer.name, wanted)
         parked = (Part.of(each, rank) for each in to_park(checkpoint))
@@ -109,7 +113,7 @@ def _updated_weights(checkpoint: Checkpoint) -> set[str]:
 
 def _lazy(store: StateStore, each: State) -> LazyArray:
     read = functools.partial(store.read, each.name)
-    return LazyArray(tuple(each.type.shape), each.type.numpy_dtype, read)
+    return LazyArray(tuple(each.type.shape), each.host_type.numpy_dtype, read)
 
 
 def _held(
@@ -118,7 +122,8 @@ def _held(
     """A tensor that is not in the model's `state_dict` is not in a checkpoint either."""
     unit = training.unit
     kinds = (StateKind.WEIGHT, StateKind.OPTIMIZER) if with_optimizer else (StateKind.WEIGHT,)
-    saved, stores = _stored_weights(training), training.stores(complete=with_optimizer).values()
+    saved = {key for key, weight in _saved(unit).items() if not weight.digest}
+    stores = training.stores(complete=with_optimizer).values()
     return [
         (store, each, Part.of(each, unit.process))
         for store in (*stores, *[training.parked] * with_parked)
@@ -127,19 +132,38 @@ def _held(
     ]
 
 
+def _saved(unit: Unit) -> dict[str, Weight]:
+    weights = unit.model.weights.items()
+    return {key: each for key, each in weights if each.saved_keys or unit.optimizer.trains(key)}
+
+
 def _stored_weights(training: TrainingState) -> dict[str, StoredWeight]:
+    """Every process must call it, since each knows the digests of only what it has read."""
+    saved, stores = _saved(training.unit), training.stores(complete=False).values()
+    own = {each.key for store in stores for each in store.states.values()}
+    found = {key: each.digest() for key, each in saved.items() if key in own and each.digest}
+    digests: dict[str, str] = {}
+    for theirs in training.peers.gather(found):
+        for key, digest in theirs.items():
+            if digests.setdefault(key, digest) != digest:
+                raise CheckpointError(f"the ranks' pretrained models differ in {key}")
     return {
         key: StoredWeight(
             shape=weight.full_type.shape,
             dtype=weight.full_type.dtype,
             saved_keys=weight.saved_keys,
+            digest=digests.get(key),
         )
-        for key, weight in training.unit.model.weights.items()
-        if weight.saved_keys or training.unit.optimizer.trains(key)
+        for key, weight in saved.items()
     }
 
 
-def _manifest(training: TrainingState, parts: list[Any], extra: Mapping[str, Any]) -> Manifest:
+def _manifest(
+    training: TrainingState,
+    weights: dict[str, StoredWeight],
+    parts: list[Any],
+    extra: Mapping[str, Any],
+) -> Manifest:
     scheduler, store = training.unit.optimizer.scheduler, next(iter(training.stores().values()))
     return Manifest(
         steps_done=training.steps_done,
@@ -148,7 +172,7 @@ def _manifest(training: TrainingState, parts: list[Any], extra: Mapping[str, Any
         lr_scheduler=scheduler and _as_json(scheduler.state_dict(), "the LR scheduler's state"),
         scalars={name: float(store.read(name)) for name in _SCALARS if name in store.states},
         extra=_as_json(dict(extra), "extra"),
-        weights=_stored_weights(training),
+        weights=weights,
         parts=parts,
     )
 
@@ -171,6 +195,8 @@ def _check_model(checkpoint: Checkpoint, ours: Mapping[str, StoredWeight]) -> No
                 f"{checkpoint.folder} is another model's: {key} is {describe(theirs.get(key))} "
                 f"there, and {describe(ours.get(key))} here"
             )
+    for key, weight in ours.items():
+        checkpoint.check_base(key, weight.digest)
 
 
 def _check_optimizer(

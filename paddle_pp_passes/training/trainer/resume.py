@@ -29,7 +29,7 @@ def describe_job(config: JobConfig, model: paddle.nn.Layer, data: JobData) -> di
     """A checkpoint's `extra`, but for its position."""
     return {
         "job": config.to_dict(),
-        "model": _architecture(config, model),
+        "model": architecture(config, model),
         "data": {"kind": data.sources[0].kind, "identity": data.identity},
     }
 
@@ -51,13 +51,7 @@ def check_resume(checkpoint: Checkpoint, config: JobConfig, now: dict[str, Any])
     if earlier is None:
         return []
     then = checkpoint.manifest.extra if "job" in checkpoint.manifest.extra else {}
-    model = then.get("model") or _earlier_architecture(earlier)
-    for key, value in now["model"].items():
-        if model.get(key, value) != value:
-            raise CheckpointError(
-                f"{checkpoint.folder} is another model's: its {key} is {model[key]!r}, not "
-                f"{value!r}; continue with the job that wrote it"
-            )
+    check_model(checkpoint, now["model"])
     theirs, ours = (job.Optimizer.name.removeprefix("Fused") for job in (earlier, config))
     if theirs != ours:
         raise CheckpointError(
@@ -65,6 +59,20 @@ def check_resume(checkpoint: Checkpoint, config: JobConfig, now: dict[str, Any])
             f"Optimizer.name to {theirs}, or export its weights and start a new run from them"
         )
     return list(_warnings(earlier, config, then.get("data"), now["data"]))
+
+
+def check_model(checkpoint: Checkpoint, ours: dict[str, Any]) -> None:
+    """Refuse a checkpoint that says that its model had another `architecture`."""
+    extra, earlier = checkpoint.manifest.extra, stored_job(checkpoint)
+    if earlier is None:
+        return
+    theirs = ("job" in extra and extra.get("model")) or _earlier_architecture(earlier)
+    for key, value in ours.items():
+        if theirs.get(key, value) != value:
+            raise CheckpointError(
+                f"{checkpoint.folder} is another model's: its {key} is {theirs[key]!r}, not "
+                f"{value!r}; continue with the job that wrote it"
+            )
 
 
 def _warnings(earlier: JobConfig, config: JobConfig, then: Any, now: Any) -> Iterator[str]:
@@ -91,11 +99,12 @@ def _warnings(earlier: JobConfig, config: JobConfig, then: Any, now: Any) -> Ite
         )
 
 
-def _architecture(config: JobConfig, model: paddle.nn.Layer) -> dict[str, Any]:
+def architecture(config: JobConfig, model: paddle.nn.Layer) -> dict[str, Any]:
+    adapters = {"LoRA scale": config.Model.lora.scale} if config.Model.lora else {}
     if config.Model.factory:
-        return {"factory": config.Model.factory}
+        return {"factory": config.Model.factory} | adapters
     settings = {k: v for k, v in dataclasses.asdict(model.config).items() if k not in _MAY_CHANGE}
-    return dict(json.loads(json.dumps({"name": type(model).__name__, **settings})))
+    return dict(json.loads(json.dumps({"name": type(model).__name__, **settings}))) | adapters
 
 
 def _earlier_architecture(job: JobConfig) -> dict[str, Any]:
@@ -104,5 +113,5 @@ def _earlier_architecture(job: JobConfig) -> dict[str, Any]:
         return {"factory": job.Model.factory}
     with contextlib.suppress(Error), paddle.LazyGuard():  # a pretrained model may have moved
         source = Pretrained(job.Model.pretrained) if job.Model.pretrained else None
-        return _architecture(job, built_in_model(job, source))
+        return architecture(job, built_in_model(job, source))
     return {}
