@@ -49,7 +49,10 @@ class Choice:
 
         self._accept(self._grow(node, "column", may_pad=True) for node in words)
         self._accept(self._grow(node, "row", may_pad=True) for node in tables)
-        self._accept(sorted(self._pairs(products), key=lambda group: -group.worth()))
+        pairs = self._pairs(products)
+        # An adapter follows the split of the layer beside it, and is too thin for one of its own.
+        pairs = [group for group in pairs if not group.is_low_rank()] or pairs
+        self._accept(sorted(pairs, key=lambda group: -group.worth()))
         self._obey_styles(projections)
         if self.weights():  # A classifier's head alone is not worth the ranks.
             others = (self._grow(node, "column", may_pad=True) for node in heads)

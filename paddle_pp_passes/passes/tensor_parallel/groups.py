@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from paddle_pp_passes.ir.distributed.placement import Split
 from paddle_pp_passes.ir.values import Value, ValueId, is_float, value_id
 from paddle_pp_passes.options import TensorStyle
+from paddle_pp_passes.passes.tensor_parallel.bypasses import is_linear
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
 from paddle_pp_passes.passes.tensor_parallel.layouts import TAKE_PIECES, Layout, Obstacle, follow
 
@@ -87,6 +88,17 @@ class Group:
         columns = [node.position for node in self.projections("column") if node.stem != "embedding"]
         rows = [node.position for node in self.projections("row")]
         return bool(columns and rows and min(columns) < max(rows) and self.weights())
+
+    def is_low_rank(self) -> bool:
+        """Whether a pair is only two factors of one matrix, each smaller than that."""
+        graph, columns, rows = self.graph, self.projections("column"), self.projections("row")
+        between = (n for n in self.layouts if n.factor is None and n.operands)
+        inputs = (Port(n, False, 0) for n in between if graph.depends_on_batch(n.results[0]))
+        if not all(is_linear(graph, port) for port in inputs):
+            return False
+        inner = max(self._elements(node.results[0]) for node in columns)
+        outer = [*(node.operands[0] for node in columns), *(node.results[0] for node in rows)]
+        return all(self._elements(value) > inner for value in outer)
 
     def agrees_with(self, layouts: Mapping[Node, Layout]) -> bool:
         return all(layouts.get(node, own) == own for node, own in self.layouts.items())

@@ -38,6 +38,8 @@ class Layout:
     results: tuple[Split | None, ...]
     is_partial: bool = False
     """Each rank makes one term of the first result."""
+    defers_sum: bool = False
+    """That term goes on to its reader, and is summed later."""
 
     def at(self, port: Port) -> Split | None:
         return (self.results if port.is_result else self.operands)[port.slot]

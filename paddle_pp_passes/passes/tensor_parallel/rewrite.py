@@ -49,6 +49,8 @@ class Rewriter:
         self._blocks = set(blocks)
         # By the id of a value of the whole program: what stands for it, and how that is split.
         self._own: dict[ValueId, tuple[Value, Split | None]] = {}
+        self._terms: set[ValueId] = set()  # Those whose sum is deferred.
+        self._bypassing: set[ValueId] = set()  # Those, and whole ones whose gradient is a term.
         self._converted: dict[tuple[object, ...], Value] = {}
         self._conversions: list[tuple[Operation, Value]] = []
 
@@ -92,13 +94,21 @@ class Rewriter:
                 return
             if labelled and labelled.addend is not None:
                 operands[labelled.addend] = self._share_of(operands[labelled.addend])
+            if layout.is_partial and node.stem == "add":
+                operands = [
+                    v if value_id(v) in self._terms else self._share_of(v) for v in operands
+                ]
             _set_operands(op, operands)
             for slot, value in local_sizes.items():
                 op.operand(slot).set_source(value)
             self._retype_results(node, layout)
-        if node.traits.is_random:
+        if node.traits.is_random and any(layout.results):
             seed_dropout.note_split(op, ranks.rank, ranks.degree)
-        if layout.is_partial:
+        if layout.defers_sum or not (layout.is_partial or any(layout.operands + layout.results)):
+            self._bypassing.update(value_id(each) for each in node.results if each.initialized())
+        if layout.defers_sum:
+            self._terms.add(value_id(node.results[0]))
+        elif layout.is_partial:
             with builder.inserting(Label.of(op), after=op):
                 term = node.results[0]
                 self._sum(node, self._share_of(term) if labelled and labelled.averages else term)
@@ -210,11 +220,12 @@ class Rewriter:
         graph = self._graph
         value, split = self._own.get(value_id(original), (original, None))
         has_gradient = is_float(value) and graph.depends_on_parameters(original)
-        shared = by_part and has_gradient
+        shared = by_part and has_gradient and value_id(original) not in self._bypassing
         shared = shared and graph.producer(original).node.key not in self.partial_gradients
         if split == wanted and (split or not shared):
             return value
-        if split and not (by_part and node.factor is not None and wanted is None):
+        is_bypass = by_part and not any(self._layouts[node].operands)
+        if split and not is_bypass and not (by_part and node.factor is not None and wanted is None):
             self.gathers[node] = None
         block = next((name for name in labels.ancestors(node.op) if name in self._blocks), None)
         key = value_id(original), wanted, shared, block
@@ -241,6 +252,8 @@ class Rewriter:
 
 
 def _is_narrowed(op: Operation) -> bool:
+    if traits_of(op).stem == "dropout" and not labels.keeps_precision(op):
+        return all(map(_is_narrowed, op.result(0).all_used_ops()))
     return traits_of(op).precision is Precision.NARROW and not labels.keeps_precision(op)
 
 

@@ -31,7 +31,9 @@ class SequenceSplit:
         for node in graph.nodes:
             if node not in taken:
                 self._follow(node)
-            elif taken[node].is_partial and node.factor is not None:
+            elif taken[node].defers_sum:
+                continue
+            elif taken[node].is_partial and (node.factor is not None or node.stem == "add"):
                 self._scatter(node)
 
     def _scatter(self, row: Node) -> None:

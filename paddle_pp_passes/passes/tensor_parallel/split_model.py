@@ -14,6 +14,7 @@ from paddle_pp_passes.ir.repeats import Rename
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.options import TensorStyle
 from paddle_pp_passes.passes.base import Pass, register_pass
+from paddle_pp_passes.passes.tensor_parallel.bypasses import with_bypasses
 from paddle_pp_passes.passes.tensor_parallel.choice import Choice
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node
 from paddle_pp_passes.passes.tensor_parallel.groups import style_of
@@ -70,11 +71,12 @@ def split_over(
         placement = weight.placement.with_split(axis, split)
         unit.states[key] = replace(weight, type=local, span=(0, local.numel), placement=placement)
 
-    sequence = SequenceSplit(graph, choice.layouts) if with_sequence else None
+    layouts = with_bypasses(graph, choice.layouts)
+    sequence = SequenceSplit(graph, layouts) if with_sequence else None
     rewriter = Rewriter(
         graph,
         Ranks(axis.size, unit.index(axis), unit.rings.over(axis).id),
-        choice.layouts | (sequence.layouts if sequence else {}),
+        layouts | (sequence.layouts if sequence else {}),
         sequence.scattered if sequence else {},
         unit.model.block_names(),
     )

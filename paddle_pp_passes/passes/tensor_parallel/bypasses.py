@@ -1,0 +1,111 @@
+"""Letting a path beside a split product, such as a low-rank adapter, use that product's collective.
+
+Its ops stay whole, so the gradients of its weights are terms, which are summed once a step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from paddle_pp_passes.ir import ops
+from paddle_pp_passes.ir.traits.axes import axes_of
+from paddle_pp_passes.ir.values import Value, is_float, is_tensor, value_id
+from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
+from paddle_pp_passes.passes.tensor_parallel.layouts import LOOKUP, Layout
+
+_PRODUCTS = frozenset({"matmul", "linear_v2"})
+
+
+def with_bypasses(graph: Graph, layouts: Mapping[Node, Layout]) -> dict[Node, Layout]:
+    found = {**layouts, **_beside_columns(graph, layouts)}
+    found |= _beside_rows(graph, found)
+    for node in reversed(graph.nodes):  # What prepares a weight for them, such as a transpose.
+        readers = _readers(graph, node)
+        is_theirs = readers and all(p.node in found and p.node not in layouts for p in readers)
+        prepares = any(map(graph.weights_in, node.results)) and not node.key
+        if is_theirs and prepares and node not in found and _is_plain(node):
+            found[node] = _whole(node)
+    return found
+
+
+def is_linear(graph: Graph, port: Port) -> bool:
+    """Whether the op only scales, casts or offsets this operand, or multiplies it by a weight."""
+    node = port.node
+    others = (v for slot, v in enumerate(node.operands) if slot != port.slot and v.initialized())
+    if not _is_plain(node) or any(map(graph.depends_on_batch, others)):
+        return False
+    if node.stem == "scale":
+        return port.slot == 0 and node.op.attrs()["bias"] == 0
+    if node.stem == "cast":
+        return is_float(node.results[0])
+    return node.stem in ("add", "multiply") or (node.stem in _PRODUCTS and port.slot == 0)
+
+
+def _beside_columns(graph: Graph, layouts: Mapping[Node, Layout]) -> dict[Node, Layout]:
+    """The ops from one column's input to another's, whose gradient needs no sum of its own."""
+
+    def is_columns_input(port: Port) -> bool:
+        layout, factor = layouts.get(port.node), port.node.factor
+        is_column = layout and factor is not None and layout.operands[factor]
+        return bool(layout and is_column and not layout.is_partial and not layout.at(port))
+
+    between: dict[Node, None] = {}
+
+    def is_shared(value: Value) -> bool:
+        is_inner = graph.producer(value).node in between
+        return is_inner or any(map(is_columns_input, graph.readers(value)))
+
+    def follows_columns_input(node: Node) -> bool:
+        inputs = [v for v in node.operands if v.initialized() and graph.depends_on_batch(v)]
+        return bool(inputs) and all(map(is_shared, inputs))
+
+    for node in graph.nodes:
+        if node not in layouts and _is_plain(node) and follows_columns_input(node):
+            between[node] = None
+    for node in reversed(list(between)):
+        readers = _readers(graph, node)
+        if not (readers and all(p.node in between or is_columns_input(p) for p in readers)):
+            del between[node]
+    return {node: _whole(node) for node in between}
+
+
+def _beside_rows(graph: Graph, layouts: Mapping[Node, Layout]) -> dict[Node, Layout]:
+    """Where the sums of two rows are added, each rank adds its terms, and those are summed once."""
+    # By a value that could stay a term: the ops that make it, from the last row or addition on.
+    paths: dict[object, list[Node]] = {}
+    found: dict[Node, Layout] = {}
+    for node in graph.nodes:
+        ports = [Port(node, False, slot) for slot in range(len(node.operands))]
+        terms = [p for p in ports if p.value.initialized() and value_id(p.value) in paths]
+        path = [node]
+        if node in layouts:
+            labelled = axes_of(node.op)
+            is_row = layouts[node].is_partial and node.factor is not None and node.stem != LOOKUP
+            if not is_row or labelled is None or labelled.averages:
+                continue
+        elif node.stem == "add" and len(terms) == 2 and _is_plain(node):
+            for each in (each for port in terms for each in paths[value_id(port.value)]):
+                layout = layouts.get(each) or _whole(each)
+                found[each] = replace(layout, is_partial=True, defers_sum=True)
+            found[node] = replace(_whole(node), is_partial=True)
+        elif len(terms) == 1 and is_linear(graph, terms[0]):
+            path = [*paths[value_id(terms[0].value)], node]
+        else:
+            continue
+        if len(graph.readers(node.results[0])) == 1:
+            paths[value_id(node.results[0])] = path
+    return found
+
+
+def _readers(graph: Graph, node: Node) -> list[Port]:
+    return [port for value in node.results if value.initialized() for port in graph.readers(value)]
+
+
+def _is_plain(node: Node) -> bool:
+    values = (value for value in (*node.operands, *node.results) if value.initialized())
+    return not (node.op.num_regions() or ops.mutated(node.op)) and all(map(is_tensor, values))
+
+
+def _whole(node: Node) -> Layout:
+    return Layout((None,) * len(node.operands), (None,) * len(node.results))
