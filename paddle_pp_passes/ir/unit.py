@@ -162,11 +162,13 @@ class Unit:
         return self.states[name].refer()
 
     def place_like(self, other: Unit) -> None:
-        """Give the weights their placements in `other`, which may keep them only in shards."""
+        """Place and round the weights as `other` does, which may keep them only in shards."""
         sharded = (weight for bucket in other.sharding.buckets for weight in bucket.weights)
         for each in (*other.states.values(), *sharded):
             if each.name in self.states:
-                self.states[each.name] = replace(self.states[each.name], placement=each.placement)
+                self.states[each.name] = replace(
+                    self.states[each.name], placement=each.placement, rounded_from=each.rounded_from
+                )
 
     def states_of(self, pipeline_rank: int) -> list[State]:
         """What a rank keeps between steps, each bucket before its views."""

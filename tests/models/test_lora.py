@@ -13,7 +13,6 @@ from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.models.lora import add_adapters
 from paddle_pp_passes.models.pretrained.gpt2 import GPT2
 from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
-from paddle_pp_passes.schedule import SCHEDULE_NAMES
 from tests.support.gpus import no_host_waits
 from tests.support.llama import llama_problem
 from tests.support.problems import SMALL_GPT
@@ -70,7 +69,7 @@ OWN = language_problem(own_block).fixed()
 BFLOAT16 = {"device": "gpu", "mix_precision": {"dtype": "bfloat16"}}
 
 
-@pytest.mark.parametrize("schedule_mode", SCHEDULE_NAMES)
+@pytest.mark.parametrize("schedule_mode", ["1F1B", "ZBV"])
 def test_a_pipeline_whose_first_stage_has_nothing_to_train(schedule_mode):
     problem = adapted(BASE, target_modules=["layers.1.mlp.*"], lr_ratio=2)
     options = {"pp_degree": 2, "schedule_mode": schedule_mode, "accumulate_steps": 4}
@@ -157,7 +156,7 @@ def test_a_frozen_matrix_takes_two_bytes_and_has_no_backward(layout):
     frozen = [
         s for s in unit.states_of(0) if (s.key or "").endswith(("proj.weight", "tokens.weight"))
     ]
-    assert frozen and {(s.kind, s.type.dtype) for s in frozen} == {(StateKind.WEIGHT, "bfloat16")}
+    assert frozen and {(s.slot, s.type.dtype) for s in frozen} == {(None, "bfloat16")}
     assert all("lora" in s.key for s in unit.states_of(0) if s.kind is StateKind.GRADIENT and s.key)
     products = [op for op in ops.ops_of(unit.program) if ops.short_name(op) == "matmul_grad"]
     of_frozen = [

@@ -98,6 +98,7 @@ class _Finder:
                 self._unit.optimizer.trains(key),
                 hasattr(model.weights[key].tensor, "trainable"),
                 self._unit.states[key].placement,
+                self._unit.states[key].rounded_from,
                 self._styles.get(key),
             )
             for key in (twin + name[len(layer.name) :] for name in names)

@@ -62,7 +62,8 @@ class FuseAllReduce(Pass):
         if not self.max_memory_size or not any(map(_may_fuse, all_ops)):
             return
         buckets = [b for b in self._buckets(all_ops, unit.target.alignment) if len(b.members) > 1]
-        for bucket in buckets:
+        # An accumulator that is reduced twice becomes a view of its first bucket, the replicas'.
+        for bucket in sorted(buckets, key=lambda each: each.last_member):
             first = bucket.members[0]
             before = all_ops[min(bucket.last_member, bucket.latest)]
             with builder.inserting(Label.of(first), before=before):

@@ -11,6 +11,7 @@ from paddle_pp_passes.ir.distributed.topology import MeshAxis
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.unit import Fact, Unit, Update
+from paddle_pp_passes.ir.values import Operation
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.schedule import Kind
 
@@ -51,7 +52,9 @@ class ReduceGradients(Pass):
             _, late = _reductions(unit, update)
             if late.size > 1:
                 rank = unit.schedule.placement[update.stage]
-                _reduce_at_the_end(unit, update.gradient, rank, unit.rings.over(late).id)
+                reduced = _reduce_at_the_end(unit, update.gradient, rank, unit.rings.over(late).id)
+                if len(holders[update.key]) > 1:
+                    collectives.keep_alone(reduced)
 
 
 def _reductions(unit: Unit, update: Update) -> tuple[MeshAxis, MeshAxis]:
@@ -82,13 +85,14 @@ class Owners:
 def reduce_tied(unit: Unit, gradient: str, rank: int, holders: Sequence[int]) -> None:
     """Insert one holder's part of the sum over all holders, if there are several."""
     if len(holders) > 1:
-        _reduce_at_the_end(unit, gradient, rank, unit.rings.tied(holders).id)
+        collectives.keep_alone(
+            _reduce_at_the_end(unit, gradient, rank, unit.rings.tied(holders).id)
+        )
 
 
-def _reduce_at_the_end(unit: Unit, gradient: str, rank: int, ring: int) -> None:
+def _reduce_at_the_end(unit: Unit, gradient: str, rank: int, ring: int) -> Operation:
     with builder.inserting(Label(Role.OPTIMIZE, unit.first_stage(rank), Kind.TOTALS)):
-        reduced = collectives.all_reduce_in_place(unit.refer(gradient), ring)
-    collectives.keep_alone(reduced.get_defining_op())
+        return collectives.all_reduce_in_place(unit.refer(gradient), ring).get_defining_op()
 
 
 def _choose_updates(unit: Unit) -> tuple[list[Update], dict[str, list[int]]]:

@@ -95,7 +95,7 @@ def _drop_masters(unit: Unit, dtype: str) -> None:
             if weight.saved_keys and hasattr(weight.tensor, "trainable")
         ]
     else:
-        keys = [key for key, each in unit.states.items() if each.rounded_from]
+        keys = [key for key in unit.model.weights if unit.states[key].rounded_from]
     for key in dict.fromkeys(unit.repeats.spread_names(keys)):
         held, wide = unit.states[key], unit.model.weights[key].full_type.dtype
         unit.states[key] = replace(held, type=replace(held.type, dtype=dtype), rounded_from=wide)
