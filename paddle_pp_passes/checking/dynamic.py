@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import groupby
@@ -21,12 +21,23 @@ from paddle_pp_passes.frontend.returned import Objective, weighted
 from paddle_pp_passes.frontend.signature import Signature
 from paddle_pp_passes.frontend.tracer import gpu_kernels
 from paddle_pp_passes.ir.step import state
-from paddle_pp_passes.paddle_internals.patching import applied
+from paddle_pp_passes.paddle_internals.patching import applied, around
 from paddle_pp_passes.runtime import randomness
 from paddle_pp_passes.runtime.device import Device
 from paddle_pp_passes.runtime.step_inputs import Feeds
 
 MOST_UNSPLIT_BYTES = 4 * 2**30
+
+
+def _layer_norm(kernel: Callable[..., Any], x: Any, scale: Any, *rest: Any) -> Any:
+    """Paddle's CPU kernel leaves a frozen scale out of the input's gradient."""
+    if scale is not None and scale.stop_gradient and not x.stop_gradient:
+        scale = scale.detach()
+        scale.stop_gradient = False
+    return kernel(x, scale, *rest)
+
+
+_LAYER_NORM = around("paddle._C_ops:layer_norm", _layer_norm)
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,7 @@ def dynamic_step(
     """Runs the user's own layers on `weights`, and leaves them as they were."""
     with (
         # Plain ops stand for fused kernels, which not every device has, and which are on trial too.
-        applied(gpu_kernels.definitions() + nll_loss.patches()),
+        applied(gpu_kernels.definitions() + nll_loss.patches() + [_LAYER_NORM]),
         without_randomness(),
         randomness.seeded(0),
         _holding(model, weights, device.place()),

@@ -4,6 +4,7 @@ import collections
 from dataclasses import replace
 
 import numpy as np
+import paddle
 import paddle.nn.functional as F
 import pytest
 from paddle import nn
@@ -17,6 +18,7 @@ from tests.support.gpus import no_host_waits
 from tests.support.llama import llama_problem
 from tests.support.problems import SMALL_GPT
 from tests.support.reference import (
+    assert_same_change,
     assert_trains_like_plain_paddle,
     clipped_adamw,
     cut,
@@ -82,6 +84,29 @@ def test_layers_that_hugging_face_packs_share_their_first_factor():
     attention = model.layers[0].attention
     assert attention.query.lora_A is attention.value.lora_A
     assert not hasattr(attention.output, "lora_A")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"device": "gpu", "pp_degree": 2}, marks=pytest.mark.gpus(2))],
+    ids=str,
+)
+def test_a_frozen_layer_norm_scales_the_gradient(options):
+    """In plain Paddle on a CPU it does not, so the reference gets the norms' gradients too."""
+    problem = adapted(SMALL_GPT, target_modules=["query"]).fixed()
+    model, ours = problem.model(), problem.model()
+    optimizer = sgd(model)
+    for each in (model, ours):
+        each.final_norm.weight.set_value(paddle.linspace(-2, 3, each.final_norm.weight.size))
+    model.final_norm.weight.stop_gradient = False
+    batch, before = problem.batch(2), weights_of(model)
+    plain_step(model, optimizer, [batch])
+    pipe = replace(problem, make_model=lambda: ours).pipeline(accumulate_steps=1, **options)
+    if not options:
+        pipe.check(*batch)
+    pipe.step(*batch)
+    adapters = {key: array for key, array in before.items() if "lora" in key}
+    assert_same_change(adapters, weights_of(pipe), weights_of(model))
 
 
 @pytest.mark.ranks(2)

@@ -52,6 +52,12 @@ class CPUKernels(Pass):
         work = [op for op in ops.ops_of(unit.program) if not ops.is_source(op)]
         linears = [pair for pair in pairwise(work) if self.fuse_linears and _is_linear(*pair)]
         rewrites = dict(_REWRITES)
+        nested = (inner for op in work for inner in ops.nested_ops(op))
+        frozen_norms = [op for op in nested if _lacks_scale_gradient(op)]
+        for op in frozen_norms:
+            for weight, gradient in zip(op.operands_source()[1:3], op.results()[1:], strict=True):
+                if weight.initialized():
+                    gradient.set_type(weight.type())
         if self.own_kernels and usage.obstacle(unit) is None:
             rewrites["pd_op.add_grad"] = partial(_bias_gradient, sums_rows=True)
         for op in work:
@@ -60,7 +66,15 @@ class CPUKernels(Pass):
         for product, addition in linears:
             if product.result(0).has_one_use():  # No gradient op needs its shape any more.
                 _fuse_linear(product, addition)
+        if frozen_norms:
+            ops.remove_dead_ops(unit.program)
         _share_constants(ops.ops_of(unit.program))
+
+
+def _lacks_scale_gradient(op: Operation) -> bool:
+    """Unless it makes that too, Paddle's kernel leaves the scale out of the input's gradient."""
+    is_scaled = op.name() == _LAYER_NORM_GRAD and op.operand_source(1).initialized()
+    return is_scaled and not op.result(1).initialized()
 
 
 def _replace(op: Operation, rewrite: _Rewrite) -> None:

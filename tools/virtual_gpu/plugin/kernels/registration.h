@@ -53,9 +53,11 @@ inline bool IsLeftToPaddle(const std::string& name, const phi::KernelKeyMap& ker
 }
 
 inline void RegisterComputeKernels() {
-  for (auto& [name, kernels] : phi::KernelFactory::Instance().kernels()) {
+  auto& all = phi::KernelFactory::Instance().kernels();
+  for (auto& [name, kernels] : all) {
     if (IsLeftToPaddle(name, kernels)) continue;
-    for (const auto& [key, cpu] : phi::KernelKeyMap(kernels)) {
+    auto mended = all.find(name + "_as_on_cuda");
+    for (const auto& [key, cpu] : phi::KernelKeyMap(mended == all.end() ? kernels : mended->second)) {
       if (key.backend() != phi::Backend::CPU || !TakesOnlyDenseTensors(cpu.args_def()) ||
           cpu.GetKernelRegisteredType() != phi::KernelRegisteredType::FUNCTION) {
         continue;
