@@ -24,7 +24,7 @@ from paddle_pp_passes.autodiff.reach import NEVER, Flow, Reach, either
 from paddle_pp_passes.autodiff.region_gradients import region_gradients
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.frontend.mutation import copy_loop_operands
-from paddle_pp_passes.ir import builder, ops, own_gradient
+from paddle_pp_passes.ir import builder, grouped, ops, own_gradient
 from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.split import tensor_inputs
@@ -148,6 +148,9 @@ class _Tape:
             gradient, operand = self.gradient_of(op.result(0)), op.operand_source(0)
             if gradient is not None and not operand.stop_gradient:
                 self.add(operand, rule(op, gradient))
+        elif op.name() in (grouped.PRODUCT, grouped.TRANSPOSED):
+            for value, term in grouped.gradients(op, *self.terms_of(op.result(0))):
+                self.add(value, term)
         elif op.num_regions() or (op.id() in self._may_be_empty and empty.applies_to(op)):
             self._apply_own_rule(op)
         else:

@@ -21,6 +21,7 @@ from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes import Pass, new_pass
 from paddle_pp_passes.passes.backend import backend_for
+from paddle_pp_passes.passes.experts.recognise import RecogniseExperts
 from paddle_pp_passes.passes.gradients.accumulate import Accumulate
 from paddle_pp_passes.passes.gradients.finish_step import FinishEvaluation, FinishStep
 from paddle_pp_passes.passes.gradients.fuse_all_reduce import FuseAllReduce
@@ -243,7 +244,14 @@ class Compiler:
         precision = self.options.mix_precision
         narrowing = [MixPrecision(**precision.model_dump())] if precision else []
         fusing = backend_for(self.options.device).forward_passes(self.options)
-        return [*self._tensor_passes(), CompleteRoles(), SeedDropout(), *fusing, *narrowing]
+        return [
+            RecogniseExperts(),
+            *self._tensor_passes(),
+            CompleteRoles(),
+            SeedDropout(),
+            *fusing,
+            *narrowing,
+        ]
 
     def _tensor_passes(self) -> list[Pass]:
         options = self.options

@@ -322,6 +322,23 @@ def integers(values: Sequence[int]) -> Value:
     return paddle._pir_ops.full_int_array(list(values), paddle.int64, core.CPUPlace())
 
 
+def python_op(name: str, function: Callable[..., object], operands: Sequence[Value]) -> Value:
+    """Call `function` when the op runs. The caller keeps it alive, and types the result."""
+    (result,) = _C_ops._run_python_op(
+        *operands,
+        name=name,
+        input_names=[f"operand{index}" for index in range(len(operands))],
+        output_names=["result"],
+        attrs={"infer_meta_fn_ptr": _empty_result, "fn_ptr": function},
+        inplace_map={},
+    )
+    return result
+
+
+def _empty_result(*_: object) -> paddle.static.MetaTensor:
+    return paddle.static.MetaTensor(shape=[0], dtype=paddle.float32)
+
+
 def copy(value: Value) -> Value:
     return _C_ops.assign(value)
 

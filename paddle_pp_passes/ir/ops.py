@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.base.libpaddle import pir
@@ -56,6 +56,11 @@ def block_arguments(block: OpBlock) -> list[Value]:
 
 def short_name(op: Operation) -> str:
     return str(op.name()).partition(".")[2]
+
+
+def attributes(op: Operation) -> dict[str, Any]:
+    """Of any op. Those of a Python op are pointers, which cannot be read, and its name says all."""
+    return {} if op.name().startswith("py_op.") else op.attrs()
 
 
 def nested_ops(op: Operation) -> Iterator[Operation]:

@@ -39,14 +39,30 @@ FAMILIES = {
     "Gemma3": ("gemma3_text", {"head_dim": 8} | WINDOWS),
     "Phi3": ("phi3", {}),
 }
+_ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
+_YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4, "mscale": 1.0}
+# These import PaddleFleet, for which test_experts.py has a stand-in.
+MIXTURES = {
+    "Qwen3Moe": ("qwen3_moe", {"head_dim": 8, "num_experts": 4} | _ROUTED),
+    "DeepseekV3": (
+        "deepseek_v3",
+        {"n_routed_experts": 4, "n_shared_experts": 1, "n_group": 2, "topk_group": 1}
+        | {"v_head_dim": 8, "num_key_value_heads": 4, "first_k_dense_replace": 0}
+        | {"num_nextn_predict_layers": 0, "rope_scaling": _YARN}
+        | _ROUTED
+        | _LATENT,
+    ),
+}
 # Plain Paddle has no kernel on the CPU for the fused norm, which is the default, or for flashmask.
 PLAIN = {"fuse_rms_norm": False, "_attn_implementation": "eager"}
 
 
 def build(family, adapt=None, **changes):
-    folder, own = FAMILIES[family]
+    folder, own = (FAMILIES | MIXTURES)[family]
     module = importlib.import_module(f"paddleformers.transformers.{folder}.modeling")
-    kind = getattr(module, f"{family}ForCausalLM")
+    name = f"{family}ForCausalLM"
+    kind = getattr(module, f"{name}Deprecated", None) or getattr(module, name)
     config = kind.config_class(**SIZES | own)
     for key, value in changes.items():
         setattr(config, key, value)
@@ -72,21 +88,21 @@ def padded_batch(*extra):
     return batch | {name: optional[name] for name in extra}
 
 
-def spec_of(batch, free_length=False):
+def spec_of(batch, free_length=False, samples=None):
     return {
-        name: InputSpec([None, *[None if free_length else n for n in a.shape[1:]]], a.dtype.name)
+        name: InputSpec([samples, *[None if free_length else n for n in a.shape[1:]]], a.dtype.name)
         for name, a in batch.items()
     }
 
 
-def check(family, changes=None, extra=(), adapt=None, free_length=False, **options):
+def check(family, changes=None, extra=(), adapt=None, free_length=False, samples=None, **options):
     batch, changes = padded_batch(*extra), changes or {}
     model, plain = build(family, adapt, **changes), build(family, adapt, **changes | PLAIN)
     before = weights_of(plain)
     loss = plain(**{name: paddle.to_tensor(array) for name, array in batch.items()})[0]
     loss.backward()
     sgd(plain).step()
-    spec = spec_of(batch, free_length)
+    spec = spec_of(batch, free_length, samples)
     options = {"pp_degree": 2, "accumulate_steps": 3, "schedule_mode": "ZBH1"} | options
     pipe = pp.Pipeline(model, sgd(model), spec, ignore_index=-100, **options)
     assert pipe.step(**batch) == pytest.approx(float(loss), rel=1e-5)

@@ -59,8 +59,11 @@ class Constants:
     def __init__(self) -> None:
         self._known: dict[ValueId, Contents] = {}
 
+    def contents(self, value: Value) -> Contents:
+        return self._contents(value, 0)
+
     def triangle(self, value: Value) -> Triangle | None:
-        contents = self._contents(value, 0)
+        contents = self.contents(value)
         return contents if isinstance(contents, Triangle) else None
 
     def number(self, value: Value) -> float | None:

@@ -58,7 +58,7 @@ class Layer:
             return None
 
     def _describe(self, op: Operation) -> str:
-        attributes = op.attrs() | {key: [rest] for key, rest in self.own_names(op).items()}
+        attributes = ops.attributes(op) | {k: [rest] for k, rest in self.own_names(op).items()}
         attributes.pop("pp_origin", None)
         if is_seed_index(op):
             del attributes["value"]

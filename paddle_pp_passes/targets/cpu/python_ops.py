@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import _C_ops
 
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.values import Value, dtype_name, numpy_dtype
@@ -51,22 +50,11 @@ def call(
     name = "_".join(("pp", kind, *map(str, constants)))
     if name not in _callbacks:
         _callbacks[name] = lambda *tensors: _dispatch(kind, constants, tensors)
-    (result,) = _C_ops._run_python_op(
-        *operands,
-        name=name,
-        input_names=[f"operand{index}" for index in range(len(operands))],
-        output_names=["result"],
-        attrs={"infer_meta_fn_ptr": _empty_result, "fn_ptr": _callbacks[name]},
-        inplace_map={},
-    )
+    result = builder.python_op(name, _callbacks[name], operands)
     if like is not None:
         builder.retype(result, dtype_name(like.dtype))
         builder.reshape_type(result, tuple(like.shape))
     return result
-
-
-def _empty_result(*_: object) -> paddle.static.MetaTensor:
-    return paddle.static.MetaTensor(shape=[0], dtype=paddle.float32)
 
 
 _NOTHING = np.empty(0, np.float32)

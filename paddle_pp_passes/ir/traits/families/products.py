@@ -10,12 +10,14 @@ from paddle_pp_passes.ir.traits import einsum
 from paddle_pp_passes.ir.traits.call import SizedOp, packed
 from paddle_pp_passes.ir.traits.entry import (
     Entries,
+    Extent,
     Family,
     InPlace,
     OpTraits,
     Precision,
     each,
 )
+from paddle_pp_passes.ir.values import Operation
 
 
 def _passes(call: SizedOp, first: int = 0) -> int:
@@ -47,6 +49,20 @@ def _matmul_grad_scratch(call: SizedOp) -> int:
 
 def _weight_gradient_flops(call: SizedOp) -> float:
     return 2.0 * call.size(0) * call.shape(1)[-1]
+
+
+def _grouped_flops(call: SizedOp) -> float:
+    return 2.0 * call.size(0) * call.output_shape[1]
+
+
+def _grouped_shapes(op: Operation) -> dict[int, list[Extent]]:
+    columns = 1 if op.name().endswith("transposed") else 2
+    return {0: [(op.operand_source(0), 0), (op.operand_source(1), columns)]}
+
+
+def _grouped_outer_shapes(op: Operation) -> dict[int, list[Extent]]:
+    left, right, counts = op.operands_source()
+    return {0: [(counts, 0), (left, 1), (right, 1)]}
 
 
 def _convolution_flops(call: SizedOp) -> float:
@@ -132,6 +148,14 @@ ENTRIES: Entries = [
     ),
     ("addmm", replace(_MATMUL, flops=lambda call: _matmul_flops(call, 1), in_place=InPlace())),
     ("baddbmm", OpTraits(flops=lambda call: _matmul_flops(call, 1), in_place=InPlace())),
+    *each(
+        "py_op.pp_grouped_product py_op.pp_grouped_product_transposed",
+        replace(_MATMUL, flops=_grouped_flops, result_shapes=_grouped_shapes),
+    ),
+    (
+        "py_op.pp_grouped_outer",
+        replace(_MATMUL, flops=_weight_gradient_flops, result_shapes=_grouped_outer_shapes),
+    ),
     ("bilinear", OpTraits()),
     (
         "einsum",
