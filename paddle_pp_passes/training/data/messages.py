@@ -72,12 +72,9 @@ def from_turns(turns: list[Message]) -> Conversation:
             raise ValueError(
                 f"the 'content' of message {number} must be a string, or a list of parts"
             )
-        weights = [
-            flag(message.pop(key), f"the {key!r} of message {number}")
-            for key in _WEIGHT_KEYS
-            if key in message and role == "assistant"
-        ]
-        learned.append(role == "assistant" and all(weights))
+        weights = {key: message.pop(key) for key in _WEIGHT_KEYS if key in message}
+        flags = (flag(value, f"the {key!r} of message {number}") for key, value in weights.items())
+        learned.append(role == "assistant" and all(flags))
         messages.append({"role": role, **message})
     if not any(message["role"] == "assistant" for message in messages):
         raise ValueError("no message has the role 'assistant', so there is nothing to learn")

@@ -28,6 +28,7 @@ Record = dict[str, Any]
 
 # The key that tells each form. Of several, the first counts.
 _FORMS = ("messages", "text", "conversations", "instruction", "src")
+_ANSWERS = {"instruction": "output", "src": "tgt"}
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios", "image_info", "video_info")
 _KEYS = frozenset(
     ("input", "output", "history", "tgt", "is_system", "system", "label", "tools", "functions")
@@ -76,8 +77,8 @@ class Records:
             key = _plain(name) if _plain(name) in known and spelled[_plain(name)] == name else name
             if name not in chosen.values() and self._columns.get(key) != "":
                 names[key] = name
-        if chosen.keys() & {*_FORMS, "output", "tgt"}:  # to name a form's key chooses that form
-            own = {*chosen, *["instruction"] * ("output" in chosen), *["src"] * ("tgt" in chosen)}
+        # To name a form's key chooses that form.
+        if own := {key for key in _FORMS if chosen.keys() & {key, _ANSWERS.get(key)}}:
             names = {key: name for key, name in names.items() if key in own or key not in _FORMS}
         return names | chosen
 
@@ -86,6 +87,8 @@ class Records:
             raise ValueError(_EXPECTED)
         record = self._renamed(row, _KEYS)
         forms = [key for key in _FORMS if key in record]
+        if "text" in record:  # a document may name its source in 'src'
+            forms = [key for key in forms if _ANSWERS.get(key, key) in record]
         form = next((key for key in forms if record[key] not in ("", [])), forms and forms[0])
         if form == "text" or (not form and row.get("text", "") is None):
             self.hidden_form = self.hidden_form or next(iter(forms[1:]), None)

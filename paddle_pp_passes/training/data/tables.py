@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from paddle_pp_passes.errors import DataError
+from paddle_pp_passes.errors import DataError, SetupError
 from paddle_pp_passes.training.data.texts import open_bytes, read_pieces, split_lines
 
 Wanted = Callable[[str], bool]
@@ -73,8 +73,13 @@ def read_csv(
 
 
 def read_parquet(file: Path, wanted: Wanted) -> Iterator[tuple[str, Any]]:
-    import pyarrow
-    import pyarrow.parquet
+    try:
+        import pyarrow.parquet
+    except ImportError as error:  # PaddleFormers holds NumPy at a release that a new one refuses
+        raise SetupError(
+            f"{file} needs pyarrow, which does not load ({error}); "
+            "with NumPy 1, take an older one: pip install 'pyarrow==21.*'"
+        ) from None
 
     with contextlib.ExitStack() as stack:
         stream: Any = stack.enter_context(open_bytes(file))
@@ -87,7 +92,7 @@ def read_parquet(file: Path, wanted: Wanted) -> Iterator[tuple[str, Any]]:
             size = sum(facts.row_group(n).total_byte_size for n in range(facts.num_row_groups))
             batches = table.iter_batches(
                 min(256, 1 + _BATCH_BYTES * facts.num_rows // (size + 1)),
-                columns=list(filter(wanted, names)),
+                columns=list(filter(wanted, names)) or names[:1],
                 use_threads=False,
             )
             rows = (row for each in batches for row in each.to_pylist(maps_as_pydicts="strict"))

@@ -269,6 +269,17 @@ def test_columns_give_other_names_and_choose_the_form():
         source([row], keys="{columns: {instructions: question}}")
 
 
+@pytest.mark.parametrize("name", ["d.csv", "d.parquet"])
+def test_a_table_without_a_known_column_is_refused(name):
+    with pytest.raises(DataError, match=r"it has the keys \['q', 'a'\]"):
+        source([{"q": "Why?", "a": "So."}], name=name)
+
+
+def test_a_documents_other_keys_are_ignored():
+    found = source([{"text": text, "src": "a wiki", "label": 0} for text in ("", "word " * 60)])
+    assert (found.kind, len(found.dataset), list(found.warnings)) == ("documents", 1, [])
+
+
 def test_conversations_that_are_too_long_may_be_dropped():
     rows = [{"src": "a", "tgt": "b" * size} for size in (1, 300)]
     assert len(source(rows).dataset) == 2
