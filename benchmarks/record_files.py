@@ -4,8 +4,8 @@
     python benchmarks/record_files.py --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --megabytes 10
 
 Each file is opened in a new process, which then draws 16 samples. Parquet is one row group, neither
-compressed nor dictionary-coded. Without --tokenizer the tokens are bytes, which keeps the run short.
-With it, the same conversations also go through `apply_chat_template` of `transformers`.
+compressed nor dictionary-coded. Without --tokenizer the tokens are bytes, which keeps the run
+short. With it, the same conversations also go through `apply_chat_template` of `transformers`.
 """
 
 from __future__ import annotations

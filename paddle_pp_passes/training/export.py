@@ -11,12 +11,10 @@ import paddle
 
 from paddle_pp_passes.errors import CheckpointError, ConfigError
 from paddle_pp_passes.models.pretrained import Pretrained, families, writing
-from paddle_pp_passes.models.pretrained.files import TEXT_FILES
-from paddle_pp_passes.models.pretrained.tokenizer import describe_byte_tokenizer
 from paddle_pp_passes.models.pretrained.weights import PretrainedWeight, digest_of
 from paddle_pp_passes.runtime.checkpoint.format import Checkpoint
 from paddle_pp_passes.training.adapters import Adapters
-from paddle_pp_passes.training.data.texts import read_pieces
+from paddle_pp_passes.training.data import exporting
 from paddle_pp_passes.training.job import adapt, built_in_model, family_of
 from paddle_pp_passes.training.schema import JobConfig
 from paddle_pp_passes.training.trainer import resume
@@ -48,7 +46,6 @@ def export_to_hugging_face(
         with paddle.LazyGuard():
             model = built_in_model(config, source)
         base = source.locate(lambda: model)[1] if source and section.base else {}
-        text_files = _copied_files(source) if source else _byte_tokenizer(checkpoint, config)
     except CheckpointError as error:
         raise CheckpointError(
             f"the export needs the pretrained model's files, but {error}. If it "
@@ -65,14 +62,8 @@ def export_to_hugging_face(
     if section.lora:
         resume.check_model(checkpoint, resume.architecture(config, model))
 
-    if template := config.Data.Train.dataset.chat_template:
-        if Path(template).expanduser().is_file():
-            pieces = read_pieces(Path(template).expanduser(), "utf-8")
-            text_files["chat_template.jinja"] = "".join(pieces).encode()
-        else:
-            warn(f"the job's chat_template {template} is gone; add it as chat_template.jinja")
-    if not text_files.keys() & {"tokenizer.json", "vocab.json", "tokenizer.model"}:
-        warn(f"no tokenizer is written; copy the files of the one that made the data to {folder}")
+    kind = checkpoint.manifest.extra.get("data", {}).get("kind")
+    text_files = exporting.text_files(config, kind, description, warn)
     family, read = family_of(config, model), _reader(checkpoint, base)
     adapters = section.lora and Adapters(section.lora, _shapes(model), read)
     base_folder = Path(section.base).expanduser() if section.base else None
@@ -109,21 +100,6 @@ def _reader(
         return checkpoint.read(own_keys[key]) if array is None else array
 
     return read
-
-
-def _copied_files(source: Pretrained) -> dict[str, bytes]:
-    return {name: file.read_bytes() for name in TEXT_FILES if (file := source.file(name))}
-
-
-def _byte_tokenizer(checkpoint: Checkpoint, config: JobConfig) -> dict[str, bytes]:
-    kind = checkpoint.manifest.extra.get("data", {}).get("kind")
-    if kind == "tokenized" or config.Data.Train.dataset.factory or config.padded_vocab_size < 256:
-        return {}
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    return {
-        "tokenizer.json": writing.json_bytes(describe_byte_tokenizer()),
-        "tokenizer_config.json": writing.json_bytes(settings),
-    }
 
 
 def _check_weights(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> None:

@@ -7,6 +7,7 @@ import importlib
 import json
 import logging
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -86,6 +87,10 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{file} is damaged: it should hold a JSON object")
     return content
+
+
+def json_bytes(content: Mapping[str, Any]) -> bytes:
+    return json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n"
 
 
 def import_extra(module: str) -> ModuleType:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paddle_pp_passes.errors import CheckpointError
@@ -37,9 +36,6 @@ class Pretrained:
     @property
     def vocab_size(self) -> int:
         return self.family.vocab_size
-
-    def file(self, name: str) -> Path | None:
-        return self._files.find(name)
 
     def fetch(self, *, weights: bool = True) -> None:
         """Download all that a job may need, unless its config.json is refused."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +20,7 @@ from paddle_pp_passes.models.pretrained.files import (
     TEXT_FILES,
     WEIGHTS,
     WEIGHTS_INDEX,
+    json_bytes,
 )
 from paddle_pp_passes.runtime.checkpoint.tensor_files import LazyArray, write_tensors
 
@@ -32,10 +32,6 @@ _REPLACED = (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
 )
-
-
-def json_bytes(content: Mapping[str, Any]) -> bytes:
-    return json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n"
 
 
 def stored_tensors(
@@ -101,11 +97,13 @@ def _write(
             draft = Path(name)
             write_tensors(draft / weights, tensors, {"format": "pt"})
             for file, content in files.items():
+                (draft / file).parent.mkdir(exist_ok=True)
                 (draft / file).write_bytes(content)
             # Until its config is back, the folder cannot be taken for a whole model.
             for stale in [old for pattern in replaced for old in folder.glob(pattern)]:
                 stale.unlink()
             for file in (weights, *files):
+                (folder / file).parent.mkdir(exist_ok=True)
                 (draft / file).replace(folder / file)
     except OSError as error:
         raise CheckpointError(f"cannot write {folder}: {error.strerror or error}") from None

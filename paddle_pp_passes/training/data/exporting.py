@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from paddle_pp_passes.errors import DataError
-from paddle_pp_passes.models.pretrained.files import GENERATION, TEMPLATES, read_json
+from paddle_pp_passes.errors import CheckpointError, DataError
+from paddle_pp_passes.models.pretrained.files import GENERATION, TEMPLATES, json_bytes, read_json
 from paddle_pp_passes.models.pretrained.tokenizer import Tokenizer, describe_byte_tokenizer
 from paddle_pp_passes.training.data import templates
 from paddle_pp_passes.training.data.chat import ChatTemplate
@@ -31,13 +30,13 @@ def text_files(
     generation = {key: description[key] for key in _SPECIAL_IDS if description.get(key) is not None}
     if tokenizer and config.Model.tokenizer:
         generation = {key: getattr(tokenizer.loaded, key) for key in _SPECIAL_IDS}
-        files = tokenizer.saved() | {GENERATION: _json(generation)}
+        files = tokenizer.saved() | {GENERATION: json_bytes(generation)}
     elif tokenizer:
         files = {name: file.read_bytes() for name, file in tokenizer.files.items()}
         generation = read_json(tokenizer.files[GENERATION]) if GENERATION in files else generation
     elif kind != "tokenized" and not dataset.factory and config.padded_vocab_size >= 256:
-        files["tokenizer.json"] = _json(describe_byte_tokenizer())
-        files["tokenizer_config.json"] = _json(_BYTE_SETTINGS)
+        files["tokenizer.json"] = json_bytes(describe_byte_tokenizer())
+        files["tokenizer_config.json"] = json_bytes(_BYTE_SETTINGS)
     if not (tokenizer.exists if tokenizer else files):
         warn("no tokenizer is written; add the files of the one that made the data")
         return files
@@ -50,12 +49,16 @@ def text_files(
             "add it as chat_template.jinja"
         )
         return files
-    sources = templates.chat_templates(given, tokenizer)
+    try:
+        sources = templates.chat_templates(given, tokenizer)
+    except CheckpointError as error:  # a job on a tokenized corpus has never loaded it
+        warn(f"the tokenizer's files are copied as they are: {error}")
+        return files
     if given:
         files = {name: content for name, content in files.items() if name not in TEMPLATES.values()}
         files |= {TEMPLATES[name]: source.encode() for name, source in sources.items()}
     if sources and (stopping := _stopping(sources, tokenizer, generation, warn)):
-        files[GENERATION] = _json(generation | stopping)
+        files[GENERATION] = json_bytes(generation | stopping)
     return files
 
 
@@ -78,7 +81,3 @@ def _stopping(
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _json(content: Mapping[str, Any]) -> bytes:
-    return json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n"

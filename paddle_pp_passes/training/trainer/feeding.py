@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import paddle
 
 from paddle_pp_passes.analysis.memory import MemoryReport
 from paddle_pp_passes.checking.verdict import CheckReport
 from paddle_pp_passes.errors import ConfigError
+from paddle_pp_passes.frontend.signature import BoundedSpec
 from paddle_pp_passes.models.registry import IGNORE_INDEX
 from paddle_pp_passes.pipeline import Pipeline
 from paddle_pp_passes.training.data.datasets import JobData
@@ -18,12 +18,14 @@ from paddle_pp_passes.training.data.stream import Arrays, SampleStream
 from paddle_pp_passes.training.job import TrainingSetup
 from paddle_pp_passes.training.schema import JobConfig
 from paddle_pp_passes.training.trainer.row_feeding import RowFeeder
+from paddle_pp_passes.training.trainer.vocabulary import require_tokenizer
 
 
 def feeder_for(
     config: JobConfig, data: JobData, job: TrainingSetup, start: int = 0, **options: Any
 ) -> Feeder | RowFeeder:
     """It compiles the job's pipeline, with these further options."""
+    require_tokenizer(config, job.model, data)
     if job.rows:
         return RowFeeder(config, data, job, job.rows, **options)
     section = config.Data.Train.dataset
@@ -53,8 +55,7 @@ class Feeder:
         self.pipe = Pipeline(job.model, job.optimizer, spec, **options)
 
     def estimate_memory(self) -> MemoryReport:
-        batch = self._own_share(self._data.train, 0) if self._has_free_axis else ()
-        return self.pipe.estimate_memory(*batch)
+        return self.pipe.estimate_memory()
 
     def step(self, samples: SampleStream, position: int, count: int) -> float:
         if count == self._config.global_batch_size:
@@ -107,4 +108,4 @@ class Feeder:
 def _with_free_batch(specs: Any) -> Any:
     if isinstance(specs, dict):
         return dict(zip(specs, _with_free_batch(list(specs.values())), strict=True))
-    return [paddle.static.InputSpec([None, *s.shape[1:]], s.dtype, s.name) for s in specs]
+    return [BoundedSpec([None, *s.shape[1:]], s.dtype, s.name, s.shape) for s in specs]

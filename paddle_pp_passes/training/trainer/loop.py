@@ -31,7 +31,6 @@ from paddle_pp_passes.training.trainer.agreement import check_same_job, telling_
 from paddle_pp_passes.training.trainer.dashboards import Dashboards
 from paddle_pp_passes.training.trainer.feeding import feeder_for
 from paddle_pp_passes.training.trainer.request import RunRequest
-from paddle_pp_passes.training.trainer.vocabulary import require_tokenizer
 
 # The first step also builds the executor, so a later one is traced where the run has one.
 _TRACED_STEP_OF_RUN = 3
@@ -74,7 +73,6 @@ class _Trainer:
             self._last = self._steps.last(*start)
             # The learning rate's schedule spans the run, whose length the data may decide.
             self._job = job = build_job(update_config(config, {"Engine.max_steps": self._last}))
-            require_tokenizer(config, job.model, data)
             self._description = resume.describe_job(config, job.model, data)
             warnings = [warning for source in data.sources for warning in source.warnings]
             if checkpoint:
