@@ -17,10 +17,10 @@ from paddle_pp_passes.models.pretrained.family import ModelFamily
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.paddle_internals.alone import as_only_process
 from paddle_pp_passes.training.data.datasets import first_sample
-from paddle_pp_passes.training.data.rows import RowFormat
 from paddle_pp_passes.training.factories import call_factory
 from paddle_pp_passes.training.optimizers import StepSchedule, build_optimizer, build_schedule
 from paddle_pp_passes.training.row_format import choose_format
+from paddle_pp_passes.training.rows import RowFormat
 from paddle_pp_passes.training.schema import DROPOUT_KEYS, SIZE_KEYS, JobConfig
 
 # How Paddle says that a lazy parameter was used.
@@ -33,7 +33,8 @@ class TrainingSetup:
 
     model: paddle.nn.Layer
     optimizer: paddle.optimizer.Optimizer
-    input_spec: list[paddle.static.InputSpec] | dict[str, paddle.static.InputSpec] | Signature
+    input_spec: Any
+    """A list or a dict of `InputSpec`s; for conversations, the `Signature` that has them."""
     options: PipelineOptions
     lr_schedule: StepSchedule
     rows: RowFormat | None = None

@@ -10,8 +10,8 @@ import paddle
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.targets.registry import target_for
-from paddle_pp_passes.training.data.rows import Column, RowFormat
 from paddle_pp_passes.training.data.survey import labelled_share
+from paddle_pp_passes.training.rows import Column, RowFormat
 from paddle_pp_passes.training.schema import JobConfig
 
 
@@ -37,12 +37,14 @@ def choose_format(
             f"conversations begin; let its forward take {Column.POSITIONS.value}, which is 0 "
             f"there, or {Column.ENDS.value}, or else turn packing off"
         )
-    arguments = dict(zip((Column.TOKENS, Column.LABELS), names, strict=True))
+    arguments: dict[Column, str] = dict(zip((Column.TOKENS, Column.LABELS), names, strict=True))
     arguments |= {each: each.value for each in columns}
     multiple = options.mp_degree if options.sequence_parallel else 1
     sizes = config.Global.micro_batch_size, config.sequence_length
     free = RowFormat(arguments, *sizes, False, multiple, share or 0.0)
-    whole_head = {key: name for key, name in arguments.items() if key is not Column.LABELLED}
+    whole_head: dict[Column, str] = {
+        key: name for key, name in arguments.items() if key is not Column.LABELLED
+    }
     fixed = replace(free, arguments=whole_head, is_fixed=True)
     if is_fixed or free.width % multiple:
         return fixed

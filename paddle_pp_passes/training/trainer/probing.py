@@ -9,8 +9,8 @@ import numpy as np
 
 from paddle_pp_passes.models.registry import IGNORE_INDEX
 from paddle_pp_passes.training.data.packing import joined
-from paddle_pp_passes.training.data.rows import Microbatch, RowFormat
 from paddle_pp_passes.training.data.stream import Arrays
+from paddle_pp_passes.training.rows import Microbatch, RowFormat
 
 # Few labels, so that an error in one does not vanish in their mean.
 _LABELS = 8

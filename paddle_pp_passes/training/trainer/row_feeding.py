@@ -19,9 +19,9 @@ from paddle_pp_passes.training.data import batching
 from paddle_pp_passes.training.data.batching import Arrangement
 from paddle_pp_passes.training.data.datasets import JobData
 from paddle_pp_passes.training.data.packing import joined
-from paddle_pp_passes.training.data.rows import Microbatch, RowFormat
 from paddle_pp_passes.training.data.stream import Arrays, SampleStream
 from paddle_pp_passes.training.job import TrainingSetup
+from paddle_pp_passes.training.rows import Microbatch, RowFormat
 from paddle_pp_passes.training.schema import JobConfig
 from paddle_pp_passes.training.trainer.probing import Probe
 
