@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from paddle_pp_passes.analysis.cost.timing import CostModel
+from paddle_pp_passes.analysis.memory import estimate_memory
+from paddle_pp_passes.analysis.memory.device import library_bytes
 from paddle_pp_passes.analysis.places import Places
 from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.errors import CompileError, VerificationError
@@ -12,6 +14,8 @@ from paddle_pp_passes.ir.distributed import collectives, streams
 from paddle_pp_passes.ir.values import TensorType
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes.plan.verify import verify
+from paddle_pp_passes.runtime.launch.rank_process import launched_rank
+from tests.analysis.memory.probes import estimated_and_measured
 from tests.support.exchanges import Routed, SendRowsHome, routed
 from tests.support.gpus import no_host_waits
 from tests.support.plans import ops_in
@@ -141,3 +145,19 @@ def test_its_time_is_that_of_two_channels_and_not_of_the_link():
 def test_rows_that_do_not_divide_are_refused():
     with builder.editing(builder.new_program()), pytest.raises(CompileError, match="among 2 ranks"):
         collectives.all_to_all(builder.feed("x", TensorType((3, 8), "float32")), 1, 2)
+
+
+def test_the_estimate_has_nccls_connections_to_the_peer():
+    (unit,) = gpu_units(even)
+    without = library_bytes(unit.hardware, unit.rings.all(), 0)["NCCL"]
+    assert estimate_memory(unit).ranks[0].added["NCCL"] - without == 2 * 12 * 2**20
+
+
+@pytest.mark.ranks(2)
+def test_the_estimate_of_uneven_rows_is_the_peak_when_all_go_to_one_rank():
+    problem, passes = routed(lambda _: [0] * ROWS, ROWS), [SendRowsHome(even=False)]
+    options = {"dp_degree": 2, "accumulate_steps": 2, "microbatch_size": ROWS}
+    (estimated, _), (measured, _) = estimated_and_measured(
+        problem, sgd, problem.batch(2 * ROWS), extra_passes=passes, **options
+    )
+    assert estimated == measured if launched_rank() == 0 else estimated >= measured

@@ -19,6 +19,7 @@ from paddle_pp_passes.errors import CompileError, ConfigError
 from paddle_pp_passes.garbage import without_collection
 from paddle_pp_passes.hardware import usual
 from paddle_pp_passes.ir import ops
+from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.sizes import Sizes
 from paddle_pp_passes.ir.step.plan import RankPlan
 from paddle_pp_passes.ir.traits.call import ShapeOf
@@ -104,9 +105,11 @@ class MemoryEstimator:
             on_host = (s.type for s in self._unit.states_of(rank) if s.on_host and not s.view)
             host_bytes = sum(each.nbytes for each in on_host if each.numel > 1)
             return replace(memory, added=added, host_bytes=host_bytes)
-        # A CPU rank sends a copy, which is not the allocator's.
-        largest_sent = max((nbytes for run in runs for _, nbytes in run.sent), default=0)
-        return step.report([0] * (len(runs) + 1), messages.most_waiting(rank) + largest_sent)
+        calls = (call for run in set(runs) for call in run.calls)
+        copies = (n for name, _, n in calls if collectives.collective(name).stages_operand)
+        return step.report(
+            [0] * (len(runs) + 1), messages.most_waiting(rank) + max(copies, default=0)
+        )
 
 
 def _known_shapes(sizes: Sizes, feeds: FeedShapes) -> ShapeOf:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from paddle_pp_passes.analysis.memory.program import ProgramRun
+from paddle_pp_passes.ir.distributed import collectives
 
 
 @dataclass
@@ -32,13 +33,14 @@ class MessageMemory:
         rings: dict[int, _Ring] = defaultdict(_Ring)
         for rank, jobs in runs.items():
             for position, run in enumerate(jobs):
-                for ring_id, nbytes in run.sent:
-                    rings[ring_id].sender = rank
-                    rings[ring_id].sent_at.append(position)
-                    rings[ring_id].nbytes.append(nbytes)
-                for ring_id, _ in run.received:
-                    rings[ring_id].receiver = rank
-                    rings[ring_id].received_at.append(position)
+                for name, ring_id, nbytes in run.calls:
+                    if name == collectives.SEND:
+                        rings[ring_id].sender = rank
+                        rings[ring_id].sent_at.append(position)
+                        rings[ring_id].nbytes.append(nbytes)
+                    elif name == collectives.RECEIVE:
+                        rings[ring_id].receiver = rank
+                        rings[ring_id].received_at.append(position)
         self._rings = list(rings.values())
 
     def in_flight(self, rank: int) -> list[int]:

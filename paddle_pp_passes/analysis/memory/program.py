@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -89,13 +89,13 @@ class ProgramRun:
         return {str(v.name): self._describe(v)._replace(kind=MemoryUse.INPUTS) for v in fed}
 
     @cached_property
-    def sent(self) -> list[tuple[int, int]]:
-        """The ring and the bytes of each message."""
-        return self._messages(collectives.SEND, lambda op: op.operand_source(0))
-
-    @cached_property
-    def received(self) -> list[tuple[int, int]]:
-        return self._messages(collectives.RECEIVE, lambda op: op.result(0))
+    def calls(self) -> list[tuple[str, int, int]]:
+        """The name, the ring and the bytes of each op that communicates."""
+        found = (op for op in self._block.ops if op.name() in collectives.COMMUNICATION)
+        return [
+            (op.name(), collectives.ring_id(op), self._sizes.nbytes(collectives.payload(op)))
+            for op in found
+        ]
 
     @property
     def ops(self) -> Sequence[Operation]:
@@ -152,10 +152,6 @@ class ProgramRun:
     def _inner_bytes(self, block_ops: Sequence[Operation]) -> int:
         block = BlockVariables(block_ops, {}, self._sizes.target)
         return ProgramRun(block, self._sizes).peak_bytes
-
-    def _messages(self, name: str, payload: Callable[[Operation], Value]) -> list[tuple[int, int]]:
-        found = (op for op in self._block.ops if op.name() == name)
-        return [(collectives.ring_id(op), self._sizes.nbytes(payload(op))) for op in found]
 
 
 def _is_feed(value: Value) -> bool:

@@ -90,6 +90,11 @@ def has_dynamic_shape(op: Operation) -> bool:
     return op.has_attr("dynamic_shape") and bool(op.attrs()["dynamic_shape"])
 
 
+def payload(op: Operation) -> Value:
+    """What this rank gives to `op`, or gets from a receive."""
+    return op.operand_source(0) if op.num_operands() else op.result(0)
+
+
 def message(op: Operation) -> str:
     """What a send or a receive carries, if that is known. Only the verifier reads it."""
     return str(op.str_attr(_MESSAGE)) if op.has_attr(_MESSAGE) else ""
@@ -200,7 +205,7 @@ class Collective(NamedTuple):
     on_cpu: str | None = None
     """The method of the CPU's `CommunicationOps` that stands for it. NCCL runs the op itself."""
     stages_operand: bool = False
-    """That method holds a copy of the operand, outside the allocator."""
+    """A CPU rank holds a copy of the operand meanwhile, outside the allocator."""
     overlaps: bool = False
     """It always gets a stream of its own."""
     connects_pairs: bool = False
@@ -260,6 +265,7 @@ _TABLE = {
     SHARE: Collective(
         rounds=lambda *_: 0, gradient=lambda op, gradient: model_all_reduce(gradient, ring_id(op))
     ),
+    SEND: Collective(rounds=lambda *_: 0, stages_operand=True),
     "pd_op.broadcast": Collective(rounds=lambda *_: 1),
 }
 _OTHER = Collective(rounds=lambda *_: 2)

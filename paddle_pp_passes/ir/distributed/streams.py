@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import paddle
 from paddle import _C_ops
@@ -17,6 +17,7 @@ from paddle_pp_passes.ir.values import Operation, Program, Value
 SYNCS = frozenset({"pd_op.sync_calc_stream", "pd_op.sync_comm_stream"})
 ALIAS = "pd_op.share_data"
 DOWNLOAD = "pd_op.memcpy_d2h"
+AT_MOST = "pp_at_most"
 
 _ORDERING = "pp_ordering"
 _STREAM, _PRIORITY = "execution_stream", "stream_priority"
@@ -120,9 +121,14 @@ def alias(value: Value) -> Value:
     return shared
 
 
-def download(value: Value) -> Value:
-    """Insert a copy to the host. It gets a stream of its own, and the host waits only for that."""
-    return _C_ops.memcpy_d2h(value, 0)
+def download(counts: Value, most: Sequence[int]) -> Value:
+    """Insert a copy to the host. It gets a stream of its own, and the host waits only for that.
+
+    `most` has each count's bound, for the analysis of sizes.
+    """
+    on_host = _C_ops.memcpy_d2h(counts, 0)
+    on_host.get_defining_op().set_str_array_attr(AT_MOST, list(map(str, most)))
+    return on_host
 
 
 def _for_ordering(result: Value) -> Operation:

@@ -44,13 +44,17 @@ class Route(NamedTuple):
     """How many rows come from each member."""
 
     @classmethod
-    def of(cls, counts: Value, ring: int, degree: int) -> Route:
-        """Insert the exchange of `counts`: how many rows, in their order, go to each member."""
+    def of(cls, counts: Value, ring: int, degree: int, most_rows: int) -> Route:
+        """Insert the exchange of `counts`: how many rows, in their order, go to each member.
+
+        Memory is estimated as if each member had `most_rows`, and sent them all to this one.
+        """
         counts = counts.astype("int64")
         told = paddle.stack([counts, counts.max().expand([degree])], 1)
         heard = collectives.all_to_all(told, ring, degree)
         arriving, width = heard[:, 0], paddle.maximum(heard[:, 1].max(), paddle.ones([], "int64"))
-        sizes = streams.download(paddle.stack([width, counts.sum(), arriving.sum()]))
+        sizes = paddle.stack([width, counts.sum(), arriving.sum()])
+        sizes = streams.download(sizes, most=(most_rows, most_rows, degree * most_rows))
         slots, sent, received = (paddle.arange(sizes[at], dtype="int64") for at in range(3))
         ends = _End.of(counts, sent, slots, width), _End.of(arriving, received, slots, width)
         return cls(ring, degree, *ends, arriving)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from paddle_pp_passes.ir import ops
+from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.ir.sizes import formulas
 from paddle_pp_passes.ir.sizes.formulas import Derived, Size, derive, floor_divide, least
 from paddle_pp_passes.ir.traits import Family, axes, traits_of
@@ -179,6 +180,8 @@ def contents(sizes: KnownSizes, value: Value) -> Partial | None:
             return sizes(operands[0])
         case "numel":
             return [math.prod(sizes(operands[0]))]
+        case "memcpy_d2h" if op.has_attr(streams.AT_MOST):
+            return [sizes.count(op, int(most)) for most in op.attrs()[streams.AT_MOST]]
         case "full" if math.prod(value.shape) == 1:
             return [_ratio(op.attrs()["value"])]
         case "slice" if (whole := sizes.contents(operands[0])) and (ends := bounds(sizes, op, 0)):

@@ -98,7 +98,7 @@ def trace_of(unit: Unit, pipeline_rank: int, known: Collection[int] | None = Non
 
 
 def _payload(op: Operation, keys: Mapping[ValueId, str]) -> str:
-    value = op.result(0) if op.name() == collectives.RECEIVE else op.operand_source(0)
+    value = collectives.payload(op)
     notes = [collectives.message(op)]
     if op.name() in collectives.TRANSFERS:
         notes.append("shape first" if collectives.has_dynamic_shape(op) else "")

@@ -42,6 +42,6 @@ def _communicator_bytes(communicator: Communicator, compute_capability: float) -
     else:
         channels = min(_CHANNELS_PER_ADAPTER * in_node, _MOST_CHANNELS_BETWEEN_NODES)
         neighbours = 3  # A tree's parent and children.
-    connections = channels * min(neighbours, members - 1) + sends * MAX_P2P_CHANNELS
+    connections = channels * min(neighbours, members - 1) + sends * (members - 1) * MAX_P2P_CHANNELS
     multicast = _MULTICAST * in_node * (compute_capability >= 9 and in_node > 2)
     return _COMMUNICATOR + channels * _CHANNEL + connections * _CONNECTION + multicast
