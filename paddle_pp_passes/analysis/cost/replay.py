@@ -7,12 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from paddle_pp_passes.ir.step.plan import Job
-from paddle_pp_passes.schedule import Kind
-
-JobKey = tuple[int, Kind, int | None]
-
-_RECEIVED_AS = {Kind.SEND_F: (1, Kind.RECV_F), Kind.SEND_B: (-1, Kind.RECV_B)}
-RECEIVES = frozenset(kind for _, kind in _RECEIVED_AS.values())
+from paddle_pp_passes.schedule.actions import RECEIVES, SENDS, Action
+from paddle_pp_passes.schedule.lowering import other_end
 
 Queue = str | int | None
 """What runs its work in order: a stream by its name, a ring by its id, or None for compute."""
@@ -44,16 +40,8 @@ class Clock:
             free[queue] = max(free[queue], end)
 
 
-def key_of(job: Job) -> JobKey:
-    return job.stage, job.kind, job.microbatch
-
-
-def receive_of(job: Job) -> JobKey | None:
-    """The job that takes this one's message, if it is a send."""
-    if job.kind not in _RECEIVED_AS:
-        return None
-    step, kind = _RECEIVED_AS[job.kind]
-    return job.stage + step, kind, job.microbatch
+def action_of(job: Job) -> Action:
+    return Action(job.stage, job.kind, job.microbatch)
 
 
 class Replay:
@@ -66,24 +54,24 @@ class Replay:
         self.starts: list[tuple[int, Job, float]] = []
         """Each job with its rank and start time. It comes after every job that it waited for."""
         self._duration_of = duration_of
-        self._arrivals: dict[JobKey, float] = {}
+        self._arrivals: dict[Action, float] = {}
         ready = [self._run(rank, jobs) for rank, jobs in rows.items()]
-        waiting: dict[JobKey, Iterator[JobKey]] = {}
+        waiting: dict[Action, Iterator[Action]] = {}
         while ready:
             for rank in ready:
                 if (awaited := next(rank, None)) is not None:
                     waiting[awaited] = rank
             ready = [waiting.pop(key) for key in list(waiting) if key in self._arrivals]
 
-    def _run(self, rank: int, jobs: Sequence[Job]) -> Iterator[JobKey]:
+    def _run(self, rank: int, jobs: Sequence[Job]) -> Iterator[Action]:
         """Pauses at each receive whose message has not been sent yet."""
         clock = self.clocks[rank]
         for job in jobs:
             if job.kind in RECEIVES:
-                if key_of(job) not in self._arrivals:
-                    yield key_of(job)
-                clock.free[None] = max(clock.free[None], self._arrivals.pop(key_of(job)))
+                if (action := action_of(job)) not in self._arrivals:
+                    yield action
+                clock.free[None] = max(clock.free[None], self._arrivals.pop(action))
             self.starts.append((rank, job, clock.free[None]))
             clock.advance(duration := self._duration_of(job))
-            if receive := receive_of(job):
-                self._arrivals[receive] = clock.free[None] + duration.in_transit
+            if job.kind in SENDS:
+                self._arrivals[other_end(action_of(job))] = clock.free[None] + duration.in_transit

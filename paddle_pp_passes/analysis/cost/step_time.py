@@ -80,12 +80,9 @@ def _duration(program: Program, model: CostModel) -> Duration:
     for op in ops.ops_of(program):
         name = op.name()
         if name in collectives.TRANSFERS:
-            is_send = name == collectives.SEND
-            nbytes = size_in_bytes(
-                op.operand_source(0) if is_send else op.result(0), model.shape_of
-            )
+            nbytes = size_in_bytes(collectives.payload(op), model.shape_of)
             times[None].more += model.hardware.copy_seconds(model.pipeline_link, nbytes)
-            in_transit += model.pipeline_link.seconds(nbytes) if is_send else 0.0
+            in_transit += model.pipeline_link.seconds(nbytes) if name == collectives.SEND else 0.0
             continue
         time = time_of(streams.stream(op) if has_streams else None)
         for event in streams.awaited_events(op):

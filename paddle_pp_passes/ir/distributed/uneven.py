@@ -26,7 +26,7 @@ class _End(NamedTuple):
     @classmethod
     def of(cls, counts: Value, rows: Value, slots: Value, width: Value) -> _End:
         """`rows` numbers its rows, and `slots` the padded rows for one member."""
-        ends = counts.cumsum(0)
+        ends = paddle.cumsum(counts, 0)
         sources = (ends - counts).unsqueeze(1) + slots
         # A row comes after the padding of each member whose rows end before it.
         padding = (rows.unsqueeze(1) >= ends).astype("int64") * (width - counts)
@@ -50,7 +50,7 @@ class Route(NamedTuple):
         Memory is estimated as if each member had `most_rows`, and sent them all to this one.
         """
         counts = counts.astype("int64")
-        told = paddle.stack([counts, counts.max().expand([degree])], 1)
+        told = paddle.stack([counts, paddle.expand(counts.max(), [degree])], 1)
         heard = collectives.all_to_all(told, ring, degree)
         arriving, width = heard[:, 0], paddle.maximum(heard[:, 1].max(), paddle.ones([], "int64"))
         sizes = paddle.stack([width, counts.sum(), arriving.sum()])

@@ -42,7 +42,7 @@ def reordered(plan: RankPlan, order: list[Segment]) -> RankPlan:
     numbers = _by_job(order)
     if numbers != _by_job(segments_in_order(plan)):
         raise CompileError("an order must have each job's segments, all of them and in sequence")
-    turns = [now for last, now in pairwise([None, *order]) if last != (now[0], now[1] - 1)]
+    turns = order[:1] + [now for last, now in pairwise(order) if now != (last[0], last[1] + 1)]
     firsts = _by_job(turns)
 
     @functools.cache

@@ -7,12 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from paddle_pp_passes.analysis.cost.replay import RECEIVES, Duration, Replay, key_of, receive_of
+from paddle_pp_passes.analysis.cost.replay import Duration, Replay, action_of
 from paddle_pp_passes.analysis.places import PLACES, Places
-from paddle_pp_passes.ir.step.plan import Job
+from paddle_pp_passes.ir import ops
+from paddle_pp_passes.ir.distributed import collectives
+from paddle_pp_passes.ir.step.plan import Job, RankPlan
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.passes.base import Pass, register_pass
-from paddle_pp_passes.schedule import Kind
+from paddle_pp_passes.schedule.actions import RECEIVES, SENDS, Kind
+from paddle_pp_passes.schedule.lowering import other_end
 
 # Any positive times give a safe order. These give one that is also about as fast as the schedule.
 _SECONDS = {Kind.F: 1, Kind.I: 1, Kind.W: 1, Kind.B: 2}
@@ -67,11 +70,17 @@ def _shares_queues(unit: Unit) -> bool:
         return False
     if len(unit.plans) < unit.schedule.num_ranks:  # The other ranks would not know of it.
         return False
-    for rank in map(unit.rank, unit.plans):
-        rings = sum(bool(ring.members(rank)) for ring in unit.rings.all())
-        if _PADDLES_STREAMS + 2 * rings > queues:
+    for rank, plan in unit.plans.items():
+        rings = sum(bool(ring.members(unit.rank(rank))) for ring in unit.rings.all())
+        spare = queues - _PADDLES_STREAMS - 2 * rings
+        if spare < rings and spare < len(_rings_with_two_streams(plan)):
             return True
     return False
+
+
+def _rings_with_two_streams(plan: RankPlan) -> set[int]:
+    all_ops = (op for each in plan.programs.values() for op in ops.ops_of(each.program))
+    return {collectives.ring_id(op) for op in all_ops if op.name() == collectives.ALL_TO_ALL}
 
 
 def _all_ranks_jobs(unit: Unit) -> dict[int, deque[Job]]:
@@ -80,9 +89,8 @@ def _all_ranks_jobs(unit: Unit) -> dict[int, deque[Job]]:
     for rank in range(unit.schedule.num_ranks):
         own = deque(unit.plans[rank].jobs if rank in unit.plans else ())
         row: deque[Job] = deque()
-        for stage, kind, microbatch in unit.schedule.actions(rank):
-            key = stage, kind, microbatch
-            row.append(own.popleft() if own and key_of(own[0]) == key else Job(*key, ""))
+        for key in unit.schedule.actions(rank):
+            row.append(own.popleft() if own and action_of(own[0]) == key else Job(*key, ""))
         rows[rank] = row + own
     return rows
 
@@ -91,13 +99,14 @@ def _in_one_order(
     rows: Mapping[int, Sequence[Job]], placement: tuple[int, ...]
 ) -> dict[int, list[Job]]:
     """Sort all jobs by their simulated starts, and put each receive at its send's place."""
-    receives = {key_of(job): job for row in rows.values() for job in row if job.kind in RECEIVES}
+    receives = {action_of(job): job for row in rows.values() for job in row if job.kind in RECEIVES}
     starts = Replay(rows, lambda job: Duration(_SECONDS.get(job.kind, 0))).starts
     ordered: dict[int, list[Job]] = {rank: [] for rank in rows}
     # At equal times sends go first, before their receiver starts on something else.
     for rank, job, _ in sorted(starts, key=lambda each: (each[2], each[1].kind.is_compute)):
         if job.kind not in RECEIVES:
             ordered[rank].append(job)
-        if key := receive_of(job):
-            ordered[placement[key[0]]].append(receives[key])
+        if job.kind in SENDS:
+            receive = receives[other_end(action_of(job))]
+            ordered[placement[receive.stage]].append(receive)
     return ordered
