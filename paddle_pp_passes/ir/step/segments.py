@@ -2,6 +2,7 @@
 
 A sub-program stays whole, and the op that begins a segment has a mark. So the passes and the
 verifier see one order of ops and events, and only loading a plan copies the segments out.
+Segments that other jobs run between are copied out earlier: see `order.py`.
 """
 
 from __future__ import annotations
