@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +10,7 @@ import typer
 
 from paddle_pp_passes.decoding import escape_controls
 from paddle_pp_passes.errors import ConfigError
+from paddle_pp_passes.runtime.launch import rank_process
 
 if TYPE_CHECKING:
     from paddle_pp_passes.training.config import JobConfig
@@ -31,6 +33,9 @@ OverrideOption = Annotated[
         show_default=False,
     ),
 ]
+OneProcess = Annotated[
+    bool, typer.Option("--one-process", help="Run all ranks in this process, for debugging.")
+]
 
 
 def load_job_config(path: Path | None, overrides: list[str] | None) -> JobConfig:
@@ -40,15 +45,26 @@ def load_job_config(path: Path | None, overrides: list[str] | None) -> JobConfig
     return load_config(path, overrides or (), warn=warn)
 
 
-def load_job_to_run(path: Path | None, overrides: list[str] | None, ranks: int | None) -> JobConfig:
-    """For a command that reads data. `ranks` is None if the command itself will start them."""
+def run_job(
+    work: Callable[[JobConfig, bool], None], path: Path | None, keys: list[str] | None, alone: bool
+) -> None:
+    """Call `work` with the job, and whether this process is a rank itself or must start them."""
     from paddle_pp_passes.training.config import JobFile
+    from paddle_pp_passes.training.trainer.agreement import telling_other_machines
 
-    file = JobFile.read(path, overrides or ())
-    job = file.config(world_size=ranks, devices=_count_gpus, warn=warn)
-    if file.flat:
-        file.flat.require_data(job)
-    return job
+    launched = rank_process.launched_world_size()
+
+    def load_and_work() -> None:
+        with telling_other_machines():
+            file = JobFile.read(path, keys or ())
+            job = file.config(world_size=launched or int(alone), devices=_count_gpus, warn=warn)
+            if file.flat:
+                file.flat.require_data(job)
+        work(job, bool(launched) or alone)
+
+    if launched:
+        rank_process.run_under_other_launcher(load_and_work)
+    load_and_work()
 
 
 def _count_gpus() -> int | None:

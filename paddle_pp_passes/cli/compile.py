@@ -36,12 +36,10 @@ def compile_job(
     if not 0 <= rank < ranks:
         raise ConfigError(f"--rank {rank}: the job's ranks are 0 to {ranks - 1}")
     require_quiet_paddle()
-    from paddle_pp_passes.compiler import Compiler
     from paddle_pp_passes.report import listing
-    from paddle_pp_passes.training.job import build_job
+    from paddle_pp_passes.training.job import compiler_for
 
-    job = build_job(settings, weights=False)
-    compiler = Compiler(job.model, job.optimizer, job.input_spec, job.options)
+    compiler = compiler_for(settings)
     own = compiler.mesh.pipeline.index(rank)
     compiler = compiler.but(runs=[own])
     shown = _chosen_passes(print_after or [], [*compiler.passes, *compiler.lowering_passes])

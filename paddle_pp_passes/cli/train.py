@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from paddle_pp_passes.cli.arguments import ConfigArgument, OverrideOption, complain, load_job_to_run
-from paddle_pp_passes.errors import ConfigError
+from paddle_pp_passes.cli.arguments import (
+    ConfigArgument,
+    OneProcess,
+    OverrideOption,
+    complain,
+    run_job,
+)
 from paddle_pp_passes.runtime.launch import rank_process
 from paddle_pp_passes.runtime.launch.signals import Terminated
+
+if TYPE_CHECKING:
+    from paddle_pp_passes.training.schema import JobConfig
 
 _INTERRUPTED = 130
 
@@ -28,47 +36,27 @@ def train(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the results in the output folder.")
     ] = False,
-    one_process: Annotated[
-        bool, typer.Option("--one-process", help="Run all ranks in this process, for debugging.")
-    ] = False,
+    one_process: OneProcess = False,
 ) -> None:
     """Train a job. Starts its ranks, unless a launcher already did."""
     from paddle_pp_passes.cli.progress import TrainingDisplay
-    from paddle_pp_passes.training.run import train_in_this_process, train_on_new_ranks
-    from paddle_pp_passes.training.trainer.agreement import telling_other_machines
+    from paddle_pp_passes.training.run import train_job
 
-    world_size = rank_process.launched_world_size()
-
-    def work() -> None:
-        with telling_other_machines():
-            job = load_job_to_run(config, override, world_size or (1 if one_process else None))
-            if trace is not None:
-                _check_trace_file(trace)
+    def work(job: JobConfig, is_rank: bool) -> None:
         display = TrainingDisplay(job)
         show: rank_process.Report = display.show
-        if world_size:
+        if rank_process.launched_world_size():
             show = rank_process.with_watchdog(show, job.pipeline_options().timeout)
-        run = train_in_this_process if one_process or world_size else train_on_new_ranks
         try:
             with display:
-                run(job, show, overwrite=overwrite, trace=trace)
+                train_job(job, show, is_rank, overwrite=overwrite, trace=trace)
         except (KeyboardInterrupt, Terminated) as stop:
             if rank_process.launched_rank() == 0:
                 complain(display.stop_message())
             if isinstance(stop, Terminated):
                 raise
             raise typer.Exit(_INTERRUPTED) from None
-        if not world_size or rank_process.launched_rank() == 0:
+        if rank_process.launched_rank() == 0:
             display.show_summary()
 
-    if world_size:
-        rank_process.run_under_other_launcher(work)
-    work()
-
-
-def _check_trace_file(file: Path) -> None:
-    from paddle_pp_passes.report.timeline import check_timeline_path
-
-    check_timeline_path(file)
-    if file.is_dir():
-        raise ConfigError(f"--trace {file}: this is a folder; give the name of a file")
+    run_job(work, config, override, one_process)

@@ -22,7 +22,7 @@ from paddle_pp_passes.planner.profile import Profile
 from paddle_pp_passes.planner.room import HEADROOM, Room
 from paddle_pp_passes.planner.screening import Forecast, MeshScreen
 from paddle_pp_passes.training.config import update_config
-from paddle_pp_passes.training.job import build_job
+from paddle_pp_passes.training.job import compiler_for
 from paddle_pp_passes.training.schema import JobConfig
 from paddle_pp_passes.units import format_bytes
 
@@ -99,9 +99,9 @@ class _Search:
         self._refusals: list[str] = []
         self._parts = 1 + 2 * len(self._degrees) + self._top
         self._begin("reading the model")
-        job = build_job(Layout(pp_degree=devices).applied_to(config, None), weights=False)
-        model = Compiler(job.model, job.optimizer, job.input_spec, job.options).model
-        self._hardware = hardware_for(job.options, model)
+        compiler = compiler_for(Layout(pp_degree=devices).applied_to(config, None))
+        model = compiler.model
+        self._hardware = hardware_for(compiler.options, model)
         self._room = Room.of(limit, self._hardware)
         self._least_compiled = top or max(1, _COMPILED_LAYERS // len(model.block_names()))
 
@@ -159,7 +159,7 @@ class _Search:
         mesh = Layout(pp_degree=self._devices // degree, mp_degree=degree, granularity="full")
         shallow, more_layers = _shallow(self._config)
 
-        def compiler_for(layout: Layout, size: int) -> Compiler:
+        def at_size(layout: Layout, size: int) -> Compiler:
             return self._compiler(replace(layout, micro_batch_size=size).applied_to(shallow, None))
 
         # On a CPU a reduce-scatter costs more than the all-reduce that it would replace.
@@ -169,7 +169,7 @@ class _Search:
         own_size = (self._config.Global.micro_batch_size,)
         all_sizes = dict.fromkeys((tuple(divisors(self._batch)[:2]), own_size))
         for sizes, splits_sequence in itertools.product(all_sizes, splits):
-            compiler = partial(compiler_for, replace(mesh, sequence_parallel=splits_sequence))
+            compiler = partial(at_size, replace(mesh, sequence_parallel=splits_sequence))
             try:
                 self._profiles[degree] = Profile(compiler, sizes, more_layers)
             except (ConfigError, CompileError) as error:
@@ -253,9 +253,7 @@ class _Search:
         return Candidate(layout, config, step, mfu, memory, recomputed)
 
     def _compiler(self, config: JobConfig) -> Compiler:
-        job = build_job(config, weights=False)
-        compiler = Compiler(job.model, job.optimizer, job.input_spec, job.options)
-        return compiler.but(hardware=self._hardware)
+        return compiler_for(config).but(hardware=self._hardware)
 
     def _fits(self, candidate: Candidate) -> bool:
         limit = candidate.config.Distributed.pipeline.memory_limit or 0

@@ -4,39 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import io
-import tempfile
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-from paddle_pp_passes.runtime.launch import supervisor
-from paddle_pp_passes.runtime.launch.rank_process import Report
-from paddle_pp_passes.training.run import check_this_process, prepare_inputs
+from paddle_pp_passes.runtime.launch.rank_process import RankEvent, Report
+from paddle_pp_passes.training.run import (
+    check_machine,
+    prepare_inputs,
+    run_on_new_ranks,
+)
 from paddle_pp_passes.training.schema import JobConfig
 from paddle_pp_passes.training.trainer.agreement import check_same_job, telling_other_machines
 
 
-def check_on_new_ranks(config: JobConfig, show: Report) -> None:
-    options = config.pipeline_options()
-    supervisor.check_machine(options.world_size, options.device)
-    prepare_inputs(config, show)
-    with tempfile.TemporaryDirectory(prefix="paddle-pp-logs-") as logs:
-        supervisor.run_ranks(
-            f"{__name__}:check_rank",
-            config.to_dict(),
-            ranks=options.world_size,
-            log_dir=Path(logs),
-            timeout=options.timeout,
-            on_event=show,
-            device=options.device,
-        )
+def check_job(config: JobConfig, tell: Callable[[str], None], is_rank: bool) -> None:
+    """Start the ranks, unless this process is one of them, or all."""
 
+    def show(event: RankEvent) -> None:
+        if event["kind"] == "checked":
+            tell(event["text"])
 
-def check_in_this_process(config: JobConfig, show: Report) -> None:
-    """Be the rank that a launcher made this process, or without a launcher be all ranks."""
     with telling_other_machines():
-        check_this_process(config)
+        check_machine(config, is_rank)
         prepare_inputs(config, show)
-    check_rank(config.to_dict(), show)
+    if is_rank:
+        check_rank(config.to_dict(), show)
+    else:
+        run_on_new_ranks(f"{__name__}:check_rank", config.to_dict(), config, show)
 
 
 def check_rank(settings: dict[str, Any], report: Report) -> None:

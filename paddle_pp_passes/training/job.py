@@ -85,6 +85,12 @@ def _for_conversations(config: JobConfig, job: TrainingSetup) -> TrainingSetup:
     return dataclasses.replace(job, input_spec=signature(rows), rows=rows) if rows else job
 
 
+def compiler_for(config: JobConfig) -> Compiler:
+    """Needs no weights."""
+    job = build_job(config, weights=False)
+    return Compiler(job.model, job.optimizer, job.input_spec, job.options)
+
+
 def _lazy_model(config: JobConfig, *, weights: bool) -> paddle.nn.Layer:
     paddle.seed(config.Global.seed)  # a factory may draw buffers, which are never lazy
     if config.Model.factory:

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from paddle_pp_passes.analysis.memory import MemoryReport
-from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.compiler.estimate import Estimate, estimate_step
 from paddle_pp_passes.frontend import nested
 from paddle_pp_passes.garbage import without_collection
 from paddle_pp_passes.ir.values import dtype_name
 from paddle_pp_passes.pipeline import Pipeline
 from paddle_pp_passes.runtime.device import device_for
-from paddle_pp_passes.runtime.launch import supervisor
 from paddle_pp_passes.runtime.launch.rank_process import RankEvent, Report
-from paddle_pp_passes.training.job import build_job
+from paddle_pp_passes.training.job import build_job, compiler_for
+from paddle_pp_passes.training.run import check_machine, run_on_new_ranks
 from paddle_pp_passes.training.schema import JobConfig
 
 
@@ -30,8 +27,7 @@ class Measurement(NamedTuple):
 
 @without_collection()
 def predict_job(config: JobConfig) -> Estimate:
-    job = build_job(config, weights=False)
-    return estimate_step(Compiler(job.model, job.optimizer, job.input_spec, job.options))
+    return estimate_step(compiler_for(config))
 
 
 def estimate_job(config: JobConfig) -> MemoryReport:
@@ -40,23 +36,14 @@ def estimate_job(config: JobConfig) -> MemoryReport:
 
 def measure_job(config: JobConfig) -> dict[int, Measurement]:
     """By rank, what the allocator shows around a step on a batch of zeros."""
-    options, found = config.pipeline_options(), {}
-    supervisor.check_machine(options.world_size, options.device)
+    found = {}
+    check_machine(config)
 
     def collect(event: RankEvent) -> None:
         if event["kind"] == "measured":
             found[event["rank"]] = Measurement(*event["bytes"])
 
-    with tempfile.TemporaryDirectory(prefix="paddle-pp-logs-") as logs:
-        supervisor.run_ranks(
-            f"{__name__}:measure_rank",
-            config.to_dict(),
-            ranks=options.world_size,
-            log_dir=Path(logs),
-            timeout=options.timeout,
-            on_event=collect,
-            device=options.device,
-        )
+    run_on_new_ranks(f"{__name__}:measure_rank", config.to_dict(), config, collect)
     return found
 
 

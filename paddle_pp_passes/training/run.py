@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pkgutil
+import tempfile
 from pathlib import Path
 
 from paddle_pp_passes.errors import CheckpointError, ConfigError
 from paddle_pp_passes.models.pretrained import Pretrained
+from paddle_pp_passes.report.timeline import check_timeline_path
 from paddle_pp_passes.runtime.launch import rank_process, supervisor
 from paddle_pp_passes.runtime.launch.rank_process import Report
 from paddle_pp_passes.runtime.paddle_version import require_quiet_paddle
@@ -24,57 +27,59 @@ from paddle_pp_passes.training.trainer.agreement import telling_other_machines
 from paddle_pp_passes.training.trainer.dashboards import require_writers
 from paddle_pp_passes.training.trainer.request import RunRequest
 
+_TRAIN_RANK = "paddle_pp_passes.training.trainer.loop:train_rank"
 
-def train_on_new_ranks(
-    config: JobConfig, show: Report, *, overwrite: bool = False, trace: Path | None = None
+
+def run_on_new_ranks(
+    function: str, argument: object, config: JobConfig, show: Report, logs: Path | None = None
 ) -> None:
-    """Start the job's ranks on this machine, and pass their events to `show` until they end."""
+    """Without a folder for `logs`, none are kept."""
     options = config.pipeline_options()
-    supervisor.check_machine(options.world_size, options.device)
-    resumed = _checkpoint_to_resume(config, overwrite=overwrite)
-    overwrite |= _may_replace(config)
-    prepare_inputs(config, show)
-    with claim_output(_chosen_output(config, resumed), resumed, overwrite=overwrite) as output:
-        request = RunRequest(config=config, output=output.path, resume_from=resumed, trace=trace)
-        show(_opening_event(request))
+    with tempfile.TemporaryDirectory(prefix="paddle-pp-logs-") as scratch:
         supervisor.run_ranks(
-            "paddle_pp_passes.training.trainer.loop:train_rank",
-            request.dump(),
+            function,
+            argument,
             ranks=options.world_size,
-            log_dir=output.logs,
+            log_dir=logs or Path(scratch),
             timeout=options.timeout,
             on_event=show,
             device=options.device,
-            grace_seconds=config.Engine.save_load.grace_seconds,
+            grace_seconds=config.Engine.save_load.grace_seconds if logs else 0,
         )
 
 
-def train_in_this_process(
-    config: JobConfig, show: Report, *, overwrite: bool = False, trace: Path | None = None
+def train_job(
+    config: JobConfig, show: Report, is_rank: bool, *, overwrite: bool, trace: Path | None
 ) -> None:
-    """Be the rank that a launcher made this process, or without a launcher be all ranks."""
+    """Start the ranks, unless this process is the one that a launcher made it, or all of them."""
     with contextlib.ExitStack() as stack:
         with telling_other_machines():
-            check_this_process(config)
+            if trace is not None:
+                check_timeline_path(trace)
+                if trace.is_dir():
+                    raise ConfigError(f"--trace {trace}: this is a folder; give the name of a file")
+            check_machine(config, is_rank)
             resumed = _checkpoint_to_resume(config, overwrite=overwrite)
-            overwrite |= _may_replace(config)
             prepare_inputs(config, show)
             folder = _chosen_output(config, resumed)
             is_launched = rank_process.launched_world_size() is not None
             if is_launched:  # the ranks could not agree on a free folder without talking
                 folder = folder or DEFAULT_OUTPUT
             if folder is None or not is_launched or rank_process.launched_rank() == 0:
-                claim = claim_output(folder, resumed, overwrite=overwrite)
+                claim = claim_output(folder, resumed, overwrite=overwrite or _may_replace(config))
                 folder = stack.enter_context(claim).path
-        from paddle_pp_passes.training.trainer.loop import train_rank
+        request = RunRequest(config=config, output=folder, resume_from=resumed, trace=trace).dump()
+        show({"kind": "opened", "output": str(folder), "resume_from": resumed and str(resumed)})
+        if is_rank:
+            pkgutil.resolve_name(_TRAIN_RANK)(request, show)
+        else:
+            run_on_new_ranks(_TRAIN_RANK, request, config, show, OutputFolder(folder).logs)
 
-        request = RunRequest(config=config, output=folder, resume_from=resumed, trace=trace)
-        show(_opening_event(request))
-        train_rank(request.dump(), show)
 
-
-def check_this_process(config: JobConfig) -> None:
+def check_machine(config: JobConfig, is_rank: bool = False) -> None:
     options, world_size = config.pipeline_options(), rank_process.launched_world_size()
+    if not is_rank:
+        return supervisor.check_machine(options.world_size, options.device)
     if world_size not in (None, 1, options.world_size):
         raise ConfigError(
             f"the launcher started {world_size} ranks, but dp_degree × mp_degree × pp_degree is "
@@ -132,8 +137,3 @@ def prepare_inputs(config: JobConfig, show: Report) -> None:
     if config.Model.pretrained:
         Pretrained(config.Model.pretrained).fetch(weights=not config.Model.from_scratch)
     prepare_data(config, lambda text: show({"kind": "preparing", "text": text}))
-
-
-def _opening_event(request: RunRequest) -> rank_process.RankEvent:
-    resumed = request.resume_from and str(request.resume_from)
-    return {"kind": "opened", "output": str(request.output), "resume_from": resumed}

@@ -37,7 +37,6 @@ FOREIGN_KEYS = (
     *_CHANGE_MEMORY,
     *(f"{section}.{name}" for section, names in _LEAVE_MEMORY.items() for name in names.split()),
 )
-_FOREIGN_SECTIONS = ("Profiler", "FusedPasses")
 
 
 @dataclass(frozen=True)
@@ -53,9 +52,8 @@ class Unused:
 def take_foreign_keys(document: Document) -> dict[str, Any]:
     """Remove the known keys of other projects from `document`; return those that had a value."""
     taken = {key: document.pop(key) for key in FOREIGN_KEYS}
-    for section in _FOREIGN_SECTIONS:
-        if not document.values.get(section):
-            document.pop(section)
+    if not document.values.get("Profiler"):
+        document.pop("Profiler")
     return {key: value for key, value in taken.items() if value is not None}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from paddle_pp_passes.cli.arguments import load_job_to_run
+from paddle_pp_passes.cli.arguments import run_job
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.planner.layout import Layout
 from paddle_pp_passes.targets.cuda.target import CUDAMachine
@@ -120,8 +120,10 @@ def test_the_replicas_follow_from_the_devices(text, ranks, expected):
 def test_train_fills_the_machines_gpus(monkeypatch):
     monkeypatch.setattr(CUDAMachine, "device_count", lambda _: 8)
     load(NEWER)
-    assert load_job_to_run(Path("job.yaml"), [], None).Distributed.dp_degree == 2
-    assert load_job_to_run(Path("job.yaml"), ["device=cpu"], None).Distributed.dp_degree == 1
+    jobs = []
+    for keys, one_process in ([], False), (["device=cpu"], False), ([], True):
+        run_job(lambda job, _: jobs.append(job), Path("job.yaml"), keys, one_process)
+    assert [job.Distributed.dp_degree for job in jobs] == [2, 1, 1]
 
 
 def test_an_override_may_use_the_other_generations_name():
