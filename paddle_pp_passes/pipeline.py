@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from paddle_pp_passes.analysis.cost.utilisation import StepFlops, step_flops
-from paddle_pp_passes.analysis.memory import LimitGuard, MemoryEstimator, MemoryReport
+from paddle_pp_passes.analysis.memory import LimitGuard, MemoryEstimator, MemoryReport, check_limit
 from paddle_pp_passes.analysis.verify.limits import OPEN_LIMITS
 from paddle_pp_passes.checking.check import check_step
 from paddle_pp_passes.checking.verdict import CheckReport
@@ -362,12 +362,11 @@ class _Compiled:
         self.guard: LimitGuard | None = None
         """Applies `memory_limit` to each batch, where that cannot be done now."""
         if (limit := compiler.options.memory_limit) is not None:
-            guard = LimitGuard(self.estimator, limit, compiler.options)
             if self.estimator.free_feeds.keys() - self.unit.largest_shapes.keys():
-                guard.check_states()
-                self.guard = guard
+                self.guard = LimitGuard(self.estimator, limit, compiler.options)
+                self.guard.check_states()
             else:
-                guard.check()
+                check_limit(self.estimator.estimate(), limit, compiler.options)
 
     @functools.cached_property
     def estimator(self) -> MemoryEstimator:
