@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import numpy as np
 import paddle
 from paddle.base import core
 
+from paddle_pp_passes.checking.agreed import AgreedReplicas
 from paddle_pp_passes.checking.determinism import without_randomness
 from paddle_pp_passes.checking.probes import Probed
 from paddle_pp_passes.checking.unsplit import Unsplit
@@ -65,7 +67,8 @@ def dynamic_step(
         paddle.enable_grad(),
     ):
         step = _Step(model, weights, replicas, device)
-        return step.unsplit() or step.by_microbatch()
+        with applied(step.replicas.patches()):
+            return step.reference()
 
 
 class _Step:
@@ -78,12 +81,20 @@ class _Step:
     ) -> None:
         self._model, self._weights, self._device = model, weights, device
         self._tensors = {key: weight.tensor for key, weight in model.weights.items()}
+        self.replicas = AgreedReplicas(len(replicas))
         self._microbatches = {
             (replica, number): arrays
             for replica, feeds in enumerate(replicas)
             for number, arrays in enumerate(feeds)
             if arrays[state.SAMPLE_WEIGHT]
         }
+
+    def reference(self) -> Reference:
+        if self.replicas.count > 1:
+            run = functools.partial(self._own_term, self._model.signature)
+            self.replicas.settle(self._model.layer, list(self._microbatches), run)
+        # What replicas tell each other about a micro-batch has no meaning for an unsplit batch.
+        return (not self.replicas.results and self.unsplit()) or self.by_microbatch()
 
     def by_microbatch(self) -> Reference:
         every, signature = list(self._microbatches), self._model.signature
@@ -141,8 +152,13 @@ class _Step:
     ) -> Iterator[Objective]:
         for _, own in groupby(chosen, lambda key: key[0]):
             self._reset_buffers()  # Each replica starts from the same.
-            for arrays in map(self._microbatches.__getitem__, own):
-                yield self._term(signature, arrays, float(arrays[state.SAMPLE_WEIGHT]))
+            for replica, number in own:
+                yield self._own_term(signature, replica, number)
+
+    def _own_term(self, signature: Signature, replica: int, number: int) -> Objective:
+        arrays = self._microbatches[replica, number]
+        self.replicas.begin(replica, number)
+        return self._term(signature, arrays, float(arrays[state.SAMPLE_WEIGHT]))
 
     def _term(self, signature: Signature, arrays: Mapping[str, Any], weight: float) -> Objective:
         names = map(state.input_name, range(len(signature.input_types)))

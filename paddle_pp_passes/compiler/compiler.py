@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Final
+from typing import Any, Final
 
 from paddle_pp_passes.analysis.cost.job_hardware import hardware_for
 from paddle_pp_passes.compiler.chunks import best_chunks, chooses_chunks
@@ -148,7 +148,7 @@ class Compiler:
 
         return run_folded(captured, passes, self.options, observer)
 
-    def _capture(self, model: Model, rank: int, **settings: bool) -> Unit:
+    def _capture(self, model: Model, rank: int, **settings: Any) -> Unit:
         device, precision = self.options.device, self.options.mix_precision
         dtype = precision.dtype if precision else None
         return capture(
@@ -166,10 +166,14 @@ class Compiler:
 
         def captured(may_fold: bool) -> Unit:
             unit = self._capture(
-                model, rank, training=False, predicting=bool(predicting), may_fold=may_fold
+                model,
+                rank,
+                training=False,
+                predicting=bool(predicting),
+                may_fold=may_fold,
+                rings=training.rings,  # Their ids name communicators, which both units use.
             )
-            # Ring ids name communicators, which both units use.
-            unit.rings, unit.hardware = training.rings, training.hardware
+            unit.hardware = training.hardware
             unit.place_like(training)
             if options.effective_sharding_stage:
                 unit.sharding = replace(training.sharding)

@@ -12,6 +12,7 @@ from paddle_pp_passes.frontend.mutation import isolate_mutations
 from paddle_pp_passes.frontend.optimizer import StaticOptimizer
 from paddle_pp_passes.frontend.parameter_hooks import HOOKS, trace_hooks
 from paddle_pp_passes.frontend.prediction import OUTPUTS, publish_outputs
+from paddle_pp_passes.frontend.replicas import TracedReplicas
 from paddle_pp_passes.frontend.returned import Returned, counts_samples, weighted
 from paddle_pp_passes.frontend.tracer import gpu_kernels
 from paddle_pp_passes.frontend.tracer.function import Tracer
@@ -19,7 +20,7 @@ from paddle_pp_passes.frontend.tracer.state.guards import Guards
 from paddle_pp_passes.frontend.tracing import GUARDS, trace
 from paddle_pp_passes.frontend.whole_batch import means_and_counts, weighted_as_a_whole
 from paddle_pp_passes.ir import builder, ops
-from paddle_pp_passes.ir.distributed.topology import Mesh
+from paddle_pp_passes.ir.distributed.topology import Mesh, Rings
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.step import state, step_count
 from paddle_pp_passes.ir.step.state import State, StateKind
@@ -40,17 +41,18 @@ def capture(
     predicting: bool = False,
     compute_dtype: str | None = None,
     may_fold: bool = False,
+    rings: Rings | None = None,
 ) -> Unit:
     """Trace the model for the replica and tensor-parallel position of process `rank`.
 
     If `predicting`, the program ends in the model's output, and has no loss. `compute_dtype` is
     that of the mixed precision that will follow.
-    With `may_fold`, the program may lack repeated layers.
+    With `may_fold`, the program may lack repeated layers. `rings` are those of another unit.
     """
     unit = Unit(builder.new_program(), {Fact.MODEL}, mesh, rank, device, training)
     unit.typical_shapes = model.signature.typical_shapes
     unit.largest_shapes = model.signature.largest_shapes
-    unit.model, unit.optimizer = model, optimizer
+    unit.model, unit.optimizer, unit.rings = model, optimizer, rings or unit.rings
     has_kernels, narrowed = unit.target.has_fused_kernels, compute_dtype is not None
     kernels = gpu_kernels.kept(narrowed=narrowed) if has_kernels else gpu_kernels.definitions()
     if may_fold:
@@ -58,6 +60,7 @@ def capture(
     scopes = autocast.Scopes(unit.target, compute_dtype)
     guards = Guards(model.history.changing)
     patches = kernels + scopes.patches() + nll_loss.patches()
+    patches += TracedReplicas(unit.rings, rank).patches()
     tracer = Tracer(model.history, guards, patches, training)
     with builder.without_autocast():
         traced = trace(model, tracer, unit.repeats)

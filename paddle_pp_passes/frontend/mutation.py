@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import paddle
 
+from paddle_pp_passes.frontend.replicas import counts_anywhere
 from paddle_pp_passes.ir import builder, ops, own_gradient
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.step import state
@@ -138,6 +139,7 @@ def _write_back(buffer: _Buffer, may_fill_slots: bool) -> None:
             return
         # A micro-batch that only fills a slot must leave no trace.
         is_real = builder.feed(state.SAMPLE_WEIGHT, state.SCALAR) > 0
+        is_real = counts_anywhere(is_real, buffer.newest)
         if buffer.state.shape:
             is_real = paddle.expand(is_real, buffer.state.shape)
         builder.overwrite(buffer.state, paddle.where(is_real, buffer.newest, buffer.snapshot))

@@ -22,6 +22,7 @@ from paddle.base import core
 
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.frontend.model import Model, Weight
+from paddle_pp_passes.frontend.replicas import refusals
 from paddle_pp_passes.frontend.tracer.function import Tracer
 from paddle_pp_passes.frontend.tracer.own_backward import call_hook
 from paddle_pp_passes.frontend.tracer.state import heap
@@ -112,7 +113,7 @@ def trace_hooks(model: Model, weight: Weight, guards: Guards) -> TracedHooks | N
     kind, line = weight.full_type, record.hooks[0].line
     spec = paddle.static.InputSpec(kind.shape, kind.dtype, GRADIENT_FEED, stop_gradient=True)
     failure = f"the gradient hook of {weight.key} cannot be captured"
-    tracer = Tracer(model.history, guards, feeds_numbers=False)
+    tracer = Tracer(model.history, guards, refusals(), feeds_numbers=False)
     traced = tracer.trace(call, [spec], failure, [hook.call for hook in record.hooks])
     if any(ops.is_random(op) or ops.mutated(op) for op in ops.ops_of(traced.program)):
         raise CompileError(

@@ -60,7 +60,7 @@ class ChosenExperts(NamedTuple):
 
 
 class Chooser:
-    """Inserts the ops that give a `ChosenExperts`. `axis` counts the experts, unless `copies` do."""
+    """Inserts the ops that list the choices. `axis` counts the experts, unless `copies` do."""
 
     def __init__(self, copies: Copies, batch: RowBatch) -> None:
         self._copies, self._batch = copies, batch
