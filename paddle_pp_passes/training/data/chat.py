@@ -55,7 +55,8 @@ class ChatTemplate:
     def closing(self) -> str:
         """What the template writes after an answer, to end the turn."""
         said = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
-        for tools in (None, []):  # a template for tools may insist on a list
+        none: list[dict[str, Any]] = []
+        for tools in (None, none):  # a template for tools may insist on a list
             conversation = Conversation(said, (False, True), tools)
             with contextlib.suppress(DataError):
                 if MARK in (text := self._text(conversation, said, False)):

@@ -165,7 +165,7 @@ def _open(
     key = f"Data.{part}.dataset"
     if not section.factory:
         try:
-            return [open_files(config, section, path, tell) for path in section.paths or [None]]
+            return [open_files(config, section, path, tell) for path in section.paths or [""]]
         except DataError as error:
             raise DataError(f"{key}.input_dir: {error}") from None
     key += ".factory"

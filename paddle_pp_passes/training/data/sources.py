@@ -24,9 +24,9 @@ _TOKENS_CHECKED_FIRST = 2**21
 
 
 def open_files(
-    config: JobConfig, section: DatasetSection, name: str | None, tell: Callable[[str], None]
+    config: JobConfig, section: DatasetSection, name: str, tell: Callable[[str], None]
 ) -> Source:
-    """`name` is one of the section's paths. `tell` is called before work that may take long."""
+    """`name` is one of the paths, or empty. `tell` is called before work that may take long."""
     path = Path(name).expanduser() if name else None
     try:
         files = list(files_in(path)) if path else []

@@ -188,7 +188,7 @@ class Tokenizing:
 
 def encode_chats(chats: Sequence[Rendered], tokenizer: Tokenizer | None) -> Iterator[np.ndarray]:
     """The tokens of each, with `~token` for one that has no character to learn."""
-    encodings = tokenizer.encode_all([each.text for each in chats]) if tokenizer else chats
+    encodings: Any = tokenizer.encode_all([each.text for each in chats]) if tokenizer else chats
     for (text, spans), encoding in zip(chats, encodings, strict=True):
         if tokenizer:
             tokens, offsets = np.array(encoding.ids, np.int32), encoding.offsets
