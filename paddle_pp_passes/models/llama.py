@@ -222,6 +222,6 @@ class Llama(nn.Layer):
     def _mask(self, length: int) -> Tensor:
         hidden = paddle.full([length, length], -math.inf, self.embed_tokens.weight.dtype)
         window = self.config.sliding_window
-        if window is None or (isinstance(length, int) and length <= window):
+        if window is None:
             return paddle.triu(hidden, 1)
         return paddle.triu(hidden, 1) + paddle.tril(hidden, -window)

@@ -29,8 +29,8 @@ class OrderSearch:
         self._jobs = [job for _, _, job in sorted(timed, key=lambda each: each[:2])]
         self._placement = schedule.placement
         slots = range(schedule.num_microbatches)
-        pairs = sorted(itertools.combinations(slots, 2), key=lambda pair: pair[1] - pair[0])
-        changes = dict.fromkeys(tuple(each) for pair in pairs for each in _changed(slots, *pair))
+        pairs = ((first, first + gap) for gap in slots[1:] for first in slots[:-gap])
+        changes = (each for pair in pairs for each in _changed(slots, *pair))
         self._changes = np.array([slots, *itertools.islice(changes, _MOST_ORDERS)])
 
     def best(self, costs: Sequence[float]) -> list[int]:
@@ -63,4 +63,4 @@ def _changed(slots: range, first: int, last: int) -> list[list[int]]:
     """With two swapped, and with either moved to the other's place."""
     before, between, after = slots[:first], slots[first + 1 : last], slots[last + 1 :]
     middles = [last, *between, first], [*between, last, first], [last, first, *between]
-    return [[*before, *middle, *after] for middle in middles]
+    return [[*before, *middle, *after] for middle in middles[: 3 if between else 1]]

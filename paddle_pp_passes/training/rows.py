@@ -17,9 +17,12 @@ from paddle_pp_passes.training.data.stream import Arrays
 
 Microbatch = dict[str, np.ndarray]
 
+# A model that shifts its labels itself would have none left in a row of one token.
+_SHORTEST = 2
+
 
 class Column(Enum):
-    """Each value but the first is the name of the model's argument."""
+    """A model gets the last three if it has an argument of that name."""
 
     TOKENS = "tokens"
     LABELS = "labels"
@@ -58,9 +61,9 @@ class RowFormat:
             return paddle.static.InputSpec(largest, dtype, name)
         return BoundedSpec([1 if n == 1 else None for n in largest], dtype, name, largest)
 
-    def microbatch(self, rows: Sequence[Arrays], width: int = 1) -> Microbatch:
+    def microbatch(self, rows: Sequence[Arrays], width: int = 0) -> Microbatch:
         """The rows, padded to the longest, and at least to `width`. There may be none."""
-        width = max(width, *(len(row[0]) for row in rows), 0)
+        width = max(width, min(_SHORTEST, self.width), *(len(row[0]) for row in rows))
         shape = max(1, len(rows)), math.ceil(width / self.multiple) * self.multiple
         # Each place that is left is a conversation of its own, so attention skips it.
         tokens, labels, positions = np.zeros(

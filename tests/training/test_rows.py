@@ -10,7 +10,7 @@ from paddle import nn
 
 from paddle_pp_passes.analysis.cost.utilisation import step_flops
 from paddle_pp_passes.compiler import Compiler
-from paddle_pp_passes.errors import ConfigError
+from paddle_pp_passes.errors import ConfigError, MemoryLimitError
 from paddle_pp_passes.models.gpt import GPT, GPTConfig
 from paddle_pp_passes.targets.cpu.native import usage
 from paddle_pp_passes.training.config import load_config, update_config
@@ -182,6 +182,14 @@ def test_the_estimate_is_reached_by_full_rows_alone(monkeypatch):
     assert growth(lambda: feeder.step(data.train, 0, CONVERSATIONS)) < 0.8 * most
 
 
+def test_a_memory_limit_is_met_for_full_rows_before_the_first_step():
+    limit = int(0.9 * estimate_job(load_config("job.yaml")).peak_bytes)
+    _, _, feeder = started(f"Distributed.pipeline.memory_limit={limit}")
+    assert feeder.estimate_memory().peak_bytes <= limit
+    with pytest.raises(MemoryLimitError):
+        started(f"Distributed.pipeline.memory_limit={limit // 3}")
+
+
 def test_the_plan_counts_the_head_for_the_labelled_tokens_alone():
     config = load_config("job.yaml")
     job, chats = build_job(config), load_data(config).sources[0].dataset
@@ -210,6 +218,8 @@ class Own(nn.Layer):
         places = columns if position_ids is None or self.habit == "counts" else position_ids
         x = self.words(ids) + (self.places.weight if self.habit == "table" else self.places(places))
         x = x + self.attention(x, attn_mask=None if self.habit == "both ways" else sees)
+        if self.habit == "logits" and not self.training:
+            return self.head(x)
         each = F.cross_entropy(self.head(x), targets, reduction="none")
         return each.sum() / (targets != -100).astype("float32").sum()
 
@@ -251,6 +261,13 @@ def test_a_users_model_keeps_its_loss(keys, arrangement):
     feeder, *weights = one_step(*keys)
     assert_same_change(*weights)
     assert feeder._arrangement is arrangement
+
+
+@pytest.mark.usefixtures("_without_model_keys")
+def test_a_model_that_cannot_be_probed_is_padded():
+    _, data, feeder = started(*own("logits"))
+    assert feeder._arrangement is Arrangement.PADDED
+    assert feeder.step(data.train, 0, CONVERSATIONS) == pytest.approx(np.log(128), 0.05)
 
 
 @pytest.mark.usefixtures("_without_model_keys")

@@ -155,6 +155,8 @@ def _apply(op: Operation, name: str, operands: list[np.ndarray]) -> Any:
     x, attributes = operands[0], op.attrs()
     if name == "triu":
         return (0, x[1]) if attributes["diagonal"] == 1 else None
+    if name == "tril" and 0 < op.result(0).shape[-2] <= -attributes["diagonal"]:
+        return 0, 0  # A window that is as long as the sequence.
     if name == "tril":
         return (x[0], 0) if attributes["diagonal"] == 0 else None
     if name == "scale":

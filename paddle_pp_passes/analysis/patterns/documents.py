@@ -58,7 +58,8 @@ class Supposing(Constants):
 
     def _evaluate(self, op: Operation, result: Value, depth: int) -> Contents:
         name = ops.short_name(op)
-        if name in ("tril", "triu") and (diagonal := op.attrs()["diagonal"]) < 0:
+        diagonal = op.attrs()["diagonal"] if name in ("tril", "triu") else 0
+        if diagonal < 0 and not (name == "tril" and 0 < result.shape[-2] <= -diagonal):
             return self._window(op, name == "tril", diagonal, depth)
         if found := self._comparison(op, name, depth):
             self.bounds[op.id()], if_exceeded = found

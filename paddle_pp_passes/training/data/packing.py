@@ -53,6 +53,7 @@ class PackedRows:
         count = -(-len(part) // _POOL)
         self._pools = [part[first::count] for first in range(count)]
         self._rows_of = functools.lru_cache(maxsize=16)(self._pack)
+        self._row = functools.lru_cache(maxsize=4096)(self._find)
         counts = (len(self._rows_of(pool)) for pool in range(count))
         self._starts = list(itertools.accumulate(counts, initial=0))
 
@@ -71,7 +72,7 @@ class PackedRows:
     def lengths(self, indices: Sequence[int]) -> np.ndarray:
         return np.array([self._conversations.lengths(self._row(i)).sum() for i in indices])
 
-    def _row(self, index: int) -> list[int]:
+    def _find(self, index: int) -> list[int]:
         pool = bisect.bisect(self._starts, index) - 1
         row = self._rows_of(pool)[index - self._starts[pool]]
         return [self._pools[pool][each] for each in row]

@@ -36,7 +36,6 @@ class Probe:
         # Two conversations without labels, which differ in every token.
         ignored = np.full(min(4 * length, rows.width - length), IGNORE_INDEX)
         self._others = [(np.resize(np.roll(known, n), len(ignored)), ignored) for n in (0, 1)]
-        self._alone = self._loss(self._sample, rows.width)
 
     def ignores_padding(self) -> bool:
         """Whether the loss is the same without the padding, and with other tokens in its place."""
@@ -56,9 +55,9 @@ class Probe:
         return None
 
     def _is_as_alone(self, loss: float) -> bool:
-        return _agree(loss, self._alone, self._rounding)
+        return _agree(loss, self._loss(self._sample, self._rows.width), self._rounding)
 
-    def _loss(self, row: Arrays, width: int = 1) -> float:
+    def _loss(self, row: Arrays, width: int = 0) -> float:
         return self._loss_of(self._rows.microbatch([row], width))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from paddle_pp_passes.analysis.memory import MemoryReport
 from paddle_pp_passes.checking.verdict import CheckReport
-from paddle_pp_passes.errors import ConfigError
+from paddle_pp_passes.errors import CompileError, ConfigError
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.traits import Family, traits_of
 from paddle_pp_passes.models.registry import IGNORE_INDEX
@@ -97,7 +98,10 @@ class RowFeeder:
             half=self._options.mix_precision is not None,
         )
         if not packs:
-            return Arrangement.TRIMMED if probe.ignores_padding() else Arrangement.PADDED
+            with contextlib.suppress(CompileError):  # In eval mode it may give no loss.
+                if probe.ignores_padding():
+                    return Arrangement.TRIMMED
+            return Arrangement.PADDED
         if failure := probe.failure_to_keep_apart():
             raise ConfigError(
                 f"Data.Train.dataset.packing: {model} does not keep a row's conversations apart, "
