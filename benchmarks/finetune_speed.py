@@ -22,7 +22,7 @@ from paddle_pp_passes.runtime.launch import supervisor, tuning
 from paddle_pp_passes.training.config import load_config
 from paddle_pp_passes.training.data.datasets import load_data
 from paddle_pp_passes.training.data.texts import builtin_text
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
 
 CONFIG = Path(__file__).parents[1] / "configs/finetune_smollm2.yaml"
 TOLERANCE = 2e-3
@@ -56,12 +56,12 @@ def write_chats(file, tokenizer, shape):
 
 def our_rank(request, report):
     """Takes a step whenever the main process writes to this rank's pipe."""
-    from paddle_pp_passes.training.job import build_job
+    from paddle_pp_passes.training.setup import build_setup
     from paddle_pp_passes.training.trainer.feeding import feeder_for
 
-    config = JobConfig.model_validate(request["config"])
+    config = TrainingConfig.model_validate(request["config"])
     data, size = load_data(config), config.global_batch_size
-    feeder = feeder_for(config, data, build_job(config))
+    feeder = feeder_for(config, data, build_setup(config))
     for step in range(request["steps"]):
         Path(request["folder"], f"{feeder.pipe.rank}.{step}").read_text()
         started = time.perf_counter()

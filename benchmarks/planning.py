@@ -20,7 +20,7 @@ from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.hardware import read_hardware
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.planner.layout import Layout, meshes, variants
-from paddle_pp_passes.planner.search import plan_job
+from paddle_pp_passes.planner.search import rank_layouts
 from paddle_pp_passes.training.config import load_config
 
 SCHEDULES = ("FThenB", "1F1B", "ZBH1", "VPP", "ZBV", "auto")
@@ -65,7 +65,7 @@ def pick() -> None:
     """The built-in job on 2 ranks, against every layout without recomputation."""
     config = load_config()
     batch = config.global_batch_size
-    picks = {name: plan_job(config, 2, limit).candidates[0] for name, limit in LIMITS.items()}
+    picks = {name: rank_layouts(config, 2, limit).candidates[0] for name, limit in LIMITS.items()}
     every = [layout for mesh in meshes(2, batch) for layout in variants(mesh, batch)]
 
     def case(layout: Layout, limit: int | None) -> tuple[Shape, dict]:

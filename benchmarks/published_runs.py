@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paddle_pp_passes.training.config import load_config
-from paddle_pp_passes.training.memory import predict_job
+from paddle_pp_passes.training.memory import estimate_config
 
 BASE = Path(__file__).parents[1] / "configs" / "gpt_base.yaml"
 MOST_ERROR = 0.12
@@ -69,7 +69,7 @@ RUNS = {run["name"]: Run(**run) for run in PUBLISHED["runs"]}
 def compare(name: str, recomputation: str) -> bool:
     """Print one row, and return whether it is within the tolerances."""
     run = RUNS[name]
-    memory, step, *_ = predict_job(load_config(BASE, run.overrides(recomputation)))
+    memory, step, *_ = estimate_config(load_config(BASE, run.overrides(recomputation)))
     gib = (memory.ranks[0].peak_bytes - memory.ranks[0].resident_bytes) / 2**30
     seconds, paper_gib = run.seconds.get(recomputation), run.activation_gib.get(recomputation)
     error = step.seconds / seconds - 1 if seconds else 0.0

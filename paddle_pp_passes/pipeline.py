@@ -29,7 +29,7 @@ from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.options import PipelineOptions, parse_options
 from paddle_pp_passes.paddle_internals import patching
 from paddle_pp_passes.passes import Pass
-from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
+from paddle_pp_passes.passes.tensor_parallel.summary import TENSOR_PARALLEL
 from paddle_pp_passes.runtime import randomness, state_dicts, weights
 from paddle_pp_passes.runtime.batches import Batches
 from paddle_pp_passes.runtime.changes import SettingsWatch, noting_writes, shared_writes

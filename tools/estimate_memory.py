@@ -17,7 +17,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 from paddle_pp_passes.errors import Error
 from paddle_pp_passes.runtime.paddle_version import require_quiet_paddle
-from paddle_pp_passes.training.config import JobConfig, load_config, update_config
+from paddle_pp_passes.training.config import TrainingConfig, load_config, update_config
 
 _KEYS = {
     "mp_degree": "Distributed.mp_degree",
@@ -52,7 +52,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def _job(arguments: argparse.Namespace) -> JobConfig:
+def _job(arguments: argparse.Namespace) -> TrainingConfig:
     path = os.environ.get("PADDLE_PP_JOB") or None
     base = load_config(path, warn=lambda message: print(message, file=sys.stderr))
     given = {key: getattr(arguments, name) for name, key in _KEYS.items()}
@@ -75,9 +75,9 @@ def main(argv: list[str] | None = None) -> int:
         job = _job(_parse(argv))
         require_quiet_paddle()
         from paddle_pp_passes.analysis.memory import judgement
-        from paddle_pp_passes.training.memory import estimate_job
+        from paddle_pp_passes.training.memory import estimate_config_memory
 
-        report = estimate_job(job)
+        report = estimate_config_memory(job)
         print(f"{report.peak_bytes / 2**20:.2f}")
         if report.fits is False:  # The tuner reads only the number, and stops at any other status.
             print(f"warning: {judgement(report)}", file=sys.stderr)

@@ -13,7 +13,7 @@ from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.runtime.launch import rank_process
 
 if TYPE_CHECKING:
-    from paddle_pp_passes.training.config import JobConfig
+    from paddle_pp_passes.training.config import TrainingConfig
 
 ConfigArgument = Annotated[
     Path | None,
@@ -38,7 +38,7 @@ OneProcess = Annotated[
 ]
 
 
-def load_job_config(path: Path | None, overrides: list[str] | None) -> JobConfig:
+def load_given_config(path: Path | None, overrides: list[str] | None) -> TrainingConfig:
     """Load a command's job, with the warning about unused keys on standard error."""
     from paddle_pp_passes.training.config import load_config
 
@@ -46,21 +46,26 @@ def load_job_config(path: Path | None, overrides: list[str] | None) -> JobConfig
 
 
 def run_job(
-    work: Callable[[JobConfig, bool], None], path: Path | None, keys: list[str] | None, alone: bool
+    work: Callable[[TrainingConfig, bool], None],
+    path: Path | None,
+    keys: list[str] | None,
+    alone: bool,
 ) -> None:
     """Call `work` with the job, and whether this process is a rank itself or must start them."""
-    from paddle_pp_passes.training.config import JobFile
+    from paddle_pp_passes.training.config import ConfigFile
     from paddle_pp_passes.training.trainer.agreement import telling_other_machines
 
     launched = rank_process.launched_world_size()
 
     def load_and_work() -> None:
         with telling_other_machines():
-            file = JobFile.read(path, keys or ())
-            job = file.config(world_size=launched or int(alone), devices=_count_gpus, warn=warn)
+            file = ConfigFile.read(path, keys or ())
+            training = file.config(
+                world_size=launched or int(alone), devices=_count_gpus, warn=warn
+            )
             if file.flat:
-                file.flat.require_data(job)
-        work(job, bool(launched) or alone)
+                file.flat.require_data(training)
+        work(training, bool(launched) or alone)
 
     if launched:
         rank_process.run_under_other_launcher(load_and_work)

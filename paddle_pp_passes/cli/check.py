@@ -13,4 +13,9 @@ def check(
     """Hold a job's compiled step against dynamic mode, on its real ranks. Writes no results."""
     from paddle_pp_passes.training.check import check_job
 
-    run_job(lambda job, is_rank: check_job(job, typer.echo, is_rank), config, override, one_process)
+    run_job(
+        lambda training, is_rank: check_job(training, typer.echo, is_rank),
+        config,
+        override,
+        one_process,
+    )

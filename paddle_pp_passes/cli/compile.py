@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from paddle_pp_passes.cli.arguments import ConfigArgument, OverrideOption, load_job_config
+from paddle_pp_passes.cli.arguments import ConfigArgument, OverrideOption, load_given_config
 from paddle_pp_passes.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from paddle_pp_passes.passes import Pass
 
 
-def compile_job(
+def compile_command(
     config: ConfigArgument = None,
     override: OverrideOption = None,
     rank: Annotated[int, typer.Option(metavar="K", help="The rank to show.")] = 0,
@@ -31,13 +31,13 @@ def compile_job(
     """Print a rank's sub-programs, job order and skip-GC sets. Needs no peers, weights or GPU."""
     from paddle_pp_passes.runtime.paddle_version import require_quiet_paddle
 
-    settings = load_job_config(config, override)
+    settings = load_given_config(config, override)
     ranks = settings.pipeline_options().world_size
     if not 0 <= rank < ranks:
         raise ConfigError(f"--rank {rank}: the job's ranks are 0 to {ranks - 1}")
     require_quiet_paddle()
     from paddle_pp_passes.report import listing
-    from paddle_pp_passes.training.job import compiler_for
+    from paddle_pp_passes.training.setup import compiler_for
 
     compiler = compiler_for(settings)
     own = compiler.mesh.pipeline.index(rank)

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from paddle_pp_passes.cli.arguments import ConfigArgument, OverrideOption, load_job_config
+from paddle_pp_passes.cli.arguments import ConfigArgument, OverrideOption, load_given_config
 from paddle_pp_passes.garbage import stop_collection
 
 
@@ -33,8 +33,8 @@ def estimate(
     from paddle_pp_passes.report.timeline import PICTURE_SUFFIXES, check_timeline_path
     from paddle_pp_passes.runtime.paddle_version import require_quiet_paddle
 
-    job = load_job_config(config, override)
-    options = job.pipeline_options()
+    training = load_given_config(config, override)
+    options = training.pipeline_options()
     if plot is not None:
         check_timeline_path(plot, PICTURE_SUFFIXES)
     if not measure:
@@ -45,13 +45,13 @@ def estimate(
     from paddle_pp_passes.analysis.memory import check_limit, judgement
     from paddle_pp_passes.report.job_style import printable
     from paddle_pp_passes.report.memory import memory_json, memory_tables
-    from paddle_pp_passes.training.memory import measure_job, predict_job
+    from paddle_pp_passes.training.memory import estimate_config, measure_config_memory
 
     with contextlib.redirect_stdout(sys.stderr):  # A model's factory may print.
-        report, step, mfu, hardware = predict_job(job)
+        report, step, mfu, hardware = estimate_config(training)
     limit = options.memory_limit
     is_within_limit = limit is None or report.peak_bytes <= limit
-    measured = measure_job(job) if measure and is_within_limit else {}
+    measured = measure_config_memory(training) if measure and is_within_limit else {}
     if plot is not None:
         from paddle_pp_passes.report.memory_picture import save_memory_picture
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from paddle_pp_passes.cli.arguments import check_new_file, load_job_config, warn
+from paddle_pp_passes.cli.arguments import check_new_file, load_given_config, warn
 from paddle_pp_passes.decoding import escape_controls
 from paddle_pp_passes.errors import CheckpointError, ConfigError
 
@@ -70,7 +70,7 @@ def _export_folder(
 ) -> None:
     from paddle_pp_passes.runtime.checkpoint.format import Checkpoint
     from paddle_pp_passes.runtime.paddle_version import require_quiet_paddle
-    from paddle_pp_passes.training.output import stored_job
+    from paddle_pp_passes.training.output import stored_config
 
     if folder.exists() and not folder.is_dir():
         raise ConfigError(f"{folder} is a file, and --format {kind.value} writes a folder")
@@ -78,7 +78,7 @@ def _export_folder(
         raise ConfigError(
             f"{folder} is not empty; choose another, or replace the model in it with --overwrite"
         )
-    config = load_job_config(job, None) if job else stored_job(Checkpoint(checkpoint))
+    config = load_given_config(job, None) if job else stored_config(Checkpoint(checkpoint))
     if config is None:
         raise CheckpointError(f"{checkpoint} does not say which job wrote it; name one with --job")
     require_quiet_paddle()

@@ -9,7 +9,7 @@ import typer
 
 from paddle_pp_passes.cli.arguments import complain
 from paddle_pp_passes.cli.check import check
-from paddle_pp_passes.cli.compile import compile_job
+from paddle_pp_passes.cli.compile import compile_command
 from paddle_pp_passes.cli.estimate import estimate
 from paddle_pp_passes.cli.export import export
 from paddle_pp_passes.cli.plan import plan
@@ -28,7 +28,7 @@ app = typer.Typer(
 )
 app.command()(train)
 app.command()(check)
-app.command("compile")(compile_job)
+app.command("compile")(compile_command)
 app.command()(estimate)
 app.command()(schedule)
 app.command()(plan)

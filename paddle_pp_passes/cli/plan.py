@@ -54,21 +54,23 @@ def plan(
 ) -> None:
     """Find the fastest layout that fits. Needs no data, weights, peers or GPU."""
     from paddle_pp_passes.runtime.paddle_version import require_quiet_paddle
-    from paddle_pp_passes.training.config import JobFile
+    from paddle_pp_passes.training.config import ConfigFile
     from paddle_pp_passes.training.formers.writing import with_layout
 
-    file = JobFile.read(config, override or ())
-    job = file.config(devices=lambda: devices, warn=warn)
-    limit = parse_bytes(memory_limit) if memory_limit else job.Distributed.pipeline.memory_limit
+    file = ConfigFile.read(config, override or ())
+    training = file.config(devices=lambda: devices, warn=warn)
+    limit = (
+        parse_bytes(memory_limit) if memory_limit else training.Distributed.pipeline.memory_limit
+    )
     if output is not None:
         check_new_file(output, overwrite=overwrite)
     require_quiet_paddle()
     from paddle_pp_passes.analysis.memory import judgement
-    from paddle_pp_passes.planner.search import plan_job
+    from paddle_pp_passes.planner.search import rank_layouts
 
     # A model's factory may print.
     with contextlib.redirect_stdout(sys.stderr), _progress() as progress:
-        found = plan_job(job, devices, limit, top=top, progress=progress)
+        found = rank_layouts(training, devices, limit, top=top, progress=progress)
     if as_json:
         layouts = list(map(_as_json, found.candidates))
         typer.echo(json.dumps({"hardware": found.hardware.name, "layouts": layouts}))

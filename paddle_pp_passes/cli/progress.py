@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from paddle_pp_passes.cli.arguments import warn
 from paddle_pp_passes.decoding import escape_controls
 from paddle_pp_passes.runtime.launch.rank_process import RankEvent
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
 
 _STEPS_AVERAGED = 10
 
@@ -22,7 +22,7 @@ _STEPS_AVERAGED = 10
 class TrainingDisplay:
     """Call `show` with the events of a run, inside a `with` block."""
 
-    def __init__(self, config: JobConfig) -> None:
+    def __init__(self, config: TrainingConfig) -> None:
         self._last_checkpoint: str | None = None
         self._resumed: str | None = None
         self._config = config

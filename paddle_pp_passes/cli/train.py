@@ -18,7 +18,7 @@ from paddle_pp_passes.runtime.launch import rank_process
 from paddle_pp_passes.runtime.launch.signals import Terminated
 
 if TYPE_CHECKING:
-    from paddle_pp_passes.training.schema import JobConfig
+    from paddle_pp_passes.training.schema import TrainingConfig
 
 _INTERRUPTED = 130
 
@@ -42,14 +42,14 @@ def train(
     from paddle_pp_passes.cli.progress import TrainingDisplay
     from paddle_pp_passes.training.run import train_job
 
-    def work(job: JobConfig, is_rank: bool) -> None:
-        display = TrainingDisplay(job)
+    def work(training: TrainingConfig, is_rank: bool) -> None:
+        display = TrainingDisplay(training)
         show: rank_process.Report = display.show
         if rank_process.launched_world_size():
-            show = rank_process.with_watchdog(show, job.pipeline_options().timeout)
+            show = rank_process.with_watchdog(show, training.pipeline_options().timeout)
         try:
             with display:
-                train_job(job, show, is_rank, overwrite=overwrite, trace=trace)
+                train_job(training, show, is_rank, overwrite=overwrite, trace=trace)
         except (KeyboardInterrupt, Terminated) as stop:
             if rank_process.launched_rank() == 0:
                 complain(display.stop_message())

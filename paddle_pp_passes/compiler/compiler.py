@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Final
 
-from paddle_pp_passes.analysis.cost.job_hardware import hardware_for
+from paddle_pp_passes.analysis.cost.hardware_choice import hardware_for
 from paddle_pp_passes.compiler.chunks import best_chunks, chooses_chunks
 from paddle_pp_passes.compiler.fitting import Attempt, Settings, fit_memory_limit, leanest_settings
 from paddle_pp_passes.compiler.folding import run_folded

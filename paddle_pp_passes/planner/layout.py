@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from paddle_pp_passes.training.config import JobConfig, update_config
+from paddle_pp_passes.training.config import TrainingConfig, update_config
 
 Granularity = Literal["full", "core_attn"]
 
@@ -31,7 +31,7 @@ class Layout:
     def microbatches(self, global_batch_size: int) -> int:
         return global_batch_size // self.dp_degree // self.micro_batch_size
 
-    def applied_to(self, config: JobConfig, memory_limit: int | None) -> JobConfig:
+    def applied_to(self, config: TrainingConfig, memory_limit: int | None) -> TrainingConfig:
         """`config` with this layout. Its global batch stays, and so does the step that it takes."""
         recompute = (config.Model.use_recompute or True) if self.granularity else None
         changes = {

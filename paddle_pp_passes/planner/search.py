@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from paddle_pp_passes.analysis.cost.job_hardware import hardware_for
+from paddle_pp_passes.analysis.cost.hardware_choice import hardware_for
 from paddle_pp_passes.analysis.cost.step_time import StepTime
 from paddle_pp_passes.analysis.memory import MemoryReport
 from paddle_pp_passes.compiler import Compiler
@@ -22,8 +22,8 @@ from paddle_pp_passes.planner.profile import Profile
 from paddle_pp_passes.planner.room import HEADROOM, Room
 from paddle_pp_passes.planner.screening import Forecast, MeshScreen
 from paddle_pp_passes.training.config import update_config
-from paddle_pp_passes.training.job import compiler_for
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
+from paddle_pp_passes.training.setup import compiler_for
 from paddle_pp_passes.units import format_bytes
 
 # The first and the last layer have other neighbours than the rest.
@@ -47,7 +47,7 @@ class Candidate(NamedTuple):
     """A compiled layout: its figures come from its real plans."""
 
     layout: Layout
-    config: JobConfig
+    config: TrainingConfig
     step: StepTime
     mfu: float
     memory: MemoryReport
@@ -65,8 +65,8 @@ class Ranking:
     hardware: Hardware
 
 
-def plan_job(
-    config: JobConfig,
+def rank_layouts(
+    config: TrainingConfig,
     devices: int,
     memory_limit: int | None = None,
     *,
@@ -83,7 +83,7 @@ def plan_job(
 class _Search:
     def __init__(
         self,
-        config: JobConfig,
+        config: TrainingConfig,
         devices: int,
         limit: int | None,
         top: int | None,
@@ -252,7 +252,7 @@ class _Search:
         recomputed = layers if layout.granularity else 0
         return Candidate(layout, config, step, mfu, memory, recomputed)
 
-    def _compiler(self, config: JobConfig) -> Compiler:
+    def _compiler(self, config: TrainingConfig) -> Compiler:
         return compiler_for(config).but(hardware=self._hardware)
 
     def _fits(self, candidate: Candidate) -> bool:
@@ -263,7 +263,7 @@ class _Search:
         return self._room.needed(candidate.memory)
 
 
-def _shallow(config: JobConfig) -> tuple[JobConfig, int]:
+def _shallow(config: TrainingConfig) -> tuple[TrainingConfig, int]:
     """A built-in model repeats one layer, so a few show all its costs. Also how many are left."""
     model = config.Model
     if model.factory or model.pretrained or not isinstance(model.use_recompute, bool):

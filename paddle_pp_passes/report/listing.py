@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.step.plan import RankPlan
 from paddle_pp_passes.ir.unit import Unit
-from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
+from paddle_pp_passes.passes.tensor_parallel.summary import TENSOR_PARALLEL
 from paddle_pp_passes.report import tensor_parallel
 from paddle_pp_passes.report.fusions import fusion_lines
 

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from paddle_pp_passes.passes.tensor_parallel.outcome import NO_SEQUENCE, TensorParallelism
+from paddle_pp_passes.passes.tensor_parallel.summary import NO_SEQUENCE, TensorParallelism
 
 _POSITION = re.compile(r"(?<![^.])\d+(?=[.:])")
 

@@ -34,7 +34,7 @@ from paddle_pp_passes.schedule import canonical_name, looped_placement
 from paddle_pp_passes.schedule.stages import StagePlacement
 from paddle_pp_passes.strategy import hops, own_rules, settings
 from paddle_pp_passes.strategy.kernels import mend_kernels
-from paddle_pp_passes.strategy.meshes import Route, find_route
+from paddle_pp_passes.strategy.meshes import MeshRoute, find_route
 from paddle_pp_passes.strategy.stage_placement import misplaced, placements_for, visits_of
 from paddle_pp_passes.strategy.stages import label_stages
 from paddle_pp_passes.targets.registry import target_of
@@ -165,7 +165,7 @@ def _take_results(program: Program) -> dict[int, Value]:
 class _StageFinder:
     def __init__(self, strategy: Any, startup: Program, *, training: bool) -> None:
         self.placement: StagePlacement = (0,)
-        self.route = Route((), ())
+        self.route = MeshRoute((), ())
         self.hops: list[hops.Hop] = []
         self._strategy = strategy
         self._startup = startup
@@ -244,7 +244,7 @@ def _adopt_communication(unit: Unit, finder: _StageFinder) -> None:
         hops.label_transfers(transfers, finder.hops, finder.placement, rank)
 
 
-def _joins_stages(op: Operation, route: Route) -> bool:
+def _joins_stages(op: Operation, route: MeshRoute) -> bool:
     return route.rank_of_processes(_members(collectives.ring_id(op))) is None
 
 

@@ -17,7 +17,7 @@ from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.values import Operation, Program
 from paddle_pp_passes.schedule import Kind
-from paddle_pp_passes.strategy.meshes import Route
+from paddle_pp_passes.strategy.meshes import MeshRoute
 from paddle_pp_passes.strategy.stages import crosses_ranks
 
 
@@ -41,7 +41,7 @@ def separate_transfers(program: Program) -> None:
     ReshardPasses.fold_reshard_pass(program)
 
 
-def find_hops(program: Program, route: Route, placement: Sequence[int]) -> list[Hop]:
+def find_hops(program: Program, route: MeshRoute, placement: Sequence[int]) -> list[Hop]:
     """Relay what skips stages, as `pp_transfer` does. Returns all hops, in program order."""
     with builder.editing(program):
         for op in _transfers(program, route):
@@ -53,7 +53,7 @@ def find_hops(program: Program, route: Route, placement: Sequence[int]) -> list[
     ]
 
 
-def _transfers(program: Program, route: Route) -> list[Operation]:
+def _transfers(program: Program, route: MeshRoute) -> list[Operation]:
     per_batch = (op for op in ops.ops_of(program) if labels.role(op) is not Role.OPTIMIZE)
     return [op for op in per_batch if crosses_ranks(op, route)]
 
@@ -62,7 +62,7 @@ def _step(op: Operation) -> int:
     return 1 if labels.role(op) is Role.FORWARD else -1
 
 
-def _relay(op: Operation, route: Route, placement: Sequence[int]) -> None:
+def _relay(op: Operation, route: MeshRoute, placement: Sequence[int]) -> None:
     value, step, target = op.operand_source(0), _step(op), labels.stage(op)
     if target is None:
         raise CompileError(

@@ -18,7 +18,7 @@ RESHARD = "dist_op.reshard"
 
 
 @dataclass(frozen=True)
-class Route:
+class MeshRoute:
     meshes: tuple[Any, ...]
     """Each pipeline rank's."""
     visits: tuple[int, ...]
@@ -40,13 +40,13 @@ def mesh_of(op: Operation) -> Any:
     return op.dist_attr.process_mesh if op.dist_attr else None
 
 
-def find_route(all_ops: Sequence[Operation]) -> Route:
+def find_route(all_ops: Sequence[Operation]) -> MeshRoute:
     spine = _activation_ops(all_ops)
     computing = [op for op in spine if op.name() != RESHARD and mesh_of(op) is not None]
     by_processes = {frozenset(mesh.process_ids): mesh for mesh in map(mesh_of, computing)}
     # Experts, for one, live on parts of their stage's mesh.
     outermost = [m for own, m in by_processes.items() if not any(own < o for o in by_processes)]
-    route = Route(tuple(outermost), ())
+    route = MeshRoute(tuple(outermost), ())
     visits: list[int] = []
     reached: dict[ValueId, int] = {}
     for op in spine:
@@ -57,7 +57,7 @@ def find_route(all_ops: Sequence[Operation]) -> Route:
                 visits.append(rank)
             at = visits.index(rank, at)
         reached |= dict.fromkeys(map(value_id, ops.outputs(op)), at)
-    return Route(route.meshes, tuple(visits))
+    return MeshRoute(route.meshes, tuple(visits))
 
 
 def _activation_ops(all_ops: Sequence[Operation]) -> list[Operation]:

@@ -13,11 +13,11 @@ from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.ir import labels, ops
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.values import Operation, ValueId, users, value_id
-from paddle_pp_passes.strategy.meshes import RESHARD, Route, mesh_of
+from paddle_pp_passes.strategy.meshes import RESHARD, MeshRoute, mesh_of
 
 
 def label_stages(
-    all_ops: Sequence[Operation], route: Route, placement: Sequence[int], seg_method: str
+    all_ops: Sequence[Operation], route: MeshRoute, placement: Sequence[int], seg_method: str
 ) -> None:
     """Label what depends on the batch, in the first stage of its mesh that has its inputs.
 
@@ -39,7 +39,7 @@ def label_stages(
         )
 
 
-def crosses_ranks(op: Operation, route: Route) -> bool:
+def crosses_ranks(op: Operation, route: MeshRoute) -> bool:
     if op.name() != RESHARD:
         return False
     source = route.rank_of(op.operand_source(0).dist_attr().process_mesh)
@@ -47,7 +47,7 @@ def crosses_ranks(op: Operation, route: Route) -> bool:
 
 
 class _Stages:
-    def __init__(self, route: Route, placement: Sequence[int]) -> None:
+    def __init__(self, route: MeshRoute, placement: Sequence[int]) -> None:
         self._route = route
         self._placement = placement
         self._made_in: dict[ValueId, int] = {}
@@ -114,7 +114,9 @@ def _describe(op: Operation) -> str:
     return ops.describe(op)
 
 
-def _share_out(forward: Sequence[Operation], run: list[int], route: Route, seg_method: str) -> None:
+def _share_out(
+    forward: Sequence[Operation], run: list[int], route: MeshRoute, seg_method: str
+) -> None:
     """Divide the ops in the first of some adjacent stages of one rank evenly among them."""
     own = [op for op in forward if labels.stage(op) == run[0] and not crosses_ranks(op, route)]
     if len(run) == 1 or not own:

@@ -13,11 +13,11 @@ from paddle_pp_passes.training.run import (
     prepare_inputs,
     run_on_new_ranks,
 )
-from paddle_pp_passes.training.schema import JobConfig
-from paddle_pp_passes.training.trainer.agreement import check_same_job, telling_other_machines
+from paddle_pp_passes.training.schema import TrainingConfig
+from paddle_pp_passes.training.trainer.agreement import check_same_config, telling_other_machines
 
 
-def check_job(config: JobConfig, tell: Callable[[str], None], is_rank: bool) -> None:
+def check_job(config: TrainingConfig, tell: Callable[[str], None], is_rank: bool) -> None:
     """Start the ranks, unless this process is one of them, or all."""
 
     def show(event: RankEvent) -> None:
@@ -37,15 +37,15 @@ def check_rank(settings: dict[str, Any], report: Report) -> None:
     import paddle
 
     from paddle_pp_passes.training.data.datasets import load_data
-    from paddle_pp_passes.training.job import build_job
+    from paddle_pp_passes.training.setup import build_setup
     from paddle_pp_passes.training.trainer.feeding import feeder_for
 
-    config = JobConfig.model_validate(settings)
+    config = TrainingConfig.model_validate(settings)
     with telling_other_machines():
         paddle.seed(config.Global.seed)
-        data, job = load_data(config), build_job(config)
-    check_same_job(config, {})
-    feeder = feeder_for(config, data, job)
+        data, setup = load_data(config), build_setup(config)
+    check_same_config(config, {})
+    feeder = feeder_for(config, data, setup)
     pipe = feeder.pipe
     report({"kind": "alive"})
     with contextlib.redirect_stdout(io.StringIO()):  # The command prints the report.

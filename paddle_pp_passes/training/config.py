@@ -1,4 +1,4 @@
-"""Turns a job file and its overrides into a checked `JobConfig`. Needs no Paddle."""
+"""Turns a job file and its overrides into a checked `TrainingConfig`. Needs no Paddle."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from typing import Any
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.options import suggest
-from paddle_pp_passes.training.data.templates import job_tokenizer
+from paddle_pp_passes.training.data.templates import configured_tokenizer
 from paddle_pp_passes.training.formers.flat_file import FlatFile, is_flat
-from paddle_pp_passes.training.schema import DistributedSection, EngineSection, JobConfig
+from paddle_pp_passes.training.schema import DistributedSection, EngineSection, TrainingConfig
 from paddle_pp_passes.training.unused_keys import Unused, describe_unused_keys, take_foreign_keys
 from paddle_pp_passes.training.validation import OWN_KEYS, validate
 from paddle_pp_passes.yaml_files import Document, read_document
 
-__all__ = ["OWN_KEYS", "SMALL_JOB", "JobConfig", "JobFile", "load_config", "update_config"]
+__all__ = ["OWN_KEYS", "SMALL_JOB", "ConfigFile", "TrainingConfig", "load_config", "update_config"]
 
 SMALL_JOB = Path(__file__).with_name("small_job.yaml")
 
@@ -35,16 +35,16 @@ def load_config(
     *,
     world_size: int | None = None,
     warn: Callable[[str], object] = warnings.warn,
-) -> JobConfig:
+) -> TrainingConfig:
     """Read a job file, or the built-in small job, with `Section.key=value` overrides.
 
     An empty `dp_degree` is chosen to fill `world_size` ranks, or is the least that sharding allows.
     `warn` is called at most once, with the keys that have no effect.
     """
-    return JobFile.read(path, overrides).config(world_size=world_size, warn=warn)
+    return ConfigFile.read(path, overrides).config(world_size=world_size, warn=warn)
 
 
-class JobFile:
+class ConfigFile:
     """A job as it was written, in our keys or in the flat ones of PaddleFormers."""
 
     def __init__(self, document: Document, folder: Path | None = None) -> None:
@@ -52,7 +52,7 @@ class JobFile:
         self.flat = FlatFile(document) if is_flat(document) else None
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str] | None, overrides: Iterable[str] = ()) -> JobFile:
+    def read(cls, path: str | os.PathLike[str] | None, overrides: Iterable[str] = ()) -> ConfigFile:
         document = read_document(SMALL_JOB if path is None else Path(path), overrides, _ALIASES)
         return cls(document, None if path is None else Path(path).absolute().parent)
 
@@ -62,7 +62,7 @@ class JobFile:
         world_size: int | None = None,
         devices: Callable[[], int | None] = lambda: None,
         warn: Callable[[str], object] = warnings.warn,
-    ) -> JobConfig:
+    ) -> TrainingConfig:
         """A flat file fills the `devices`, unless a launcher or the file says how many ranks."""
         flat = self.flat
         document = flat.translated() if flat else copy.deepcopy(self._document)
@@ -78,14 +78,14 @@ class JobFile:
             config = update_config(config, {"Global.python_path": [str(self._folder)]})
         model = config.Model
         has_own_size = not model.is_sized_by_keys or "vocab_size" in model.model_fields_set
-        if not has_own_size and (tokenizer := job_tokenizer(config)):
+        if not has_own_size and (tokenizer := configured_tokenizer(config)):
             config = update_config(config, {"Model.vocab_size": len(tokenizer.loaded)})
         if warning := describe_unused_keys(foreign, config, flat.unused() if flat else Unused()):
             warn(warning)
         return config
 
 
-def update_config(config: JobConfig, changes: Mapping[str, Any]) -> JobConfig:
+def update_config(config: TrainingConfig, changes: Mapping[str, Any]) -> TrainingConfig:
     """A checked copy of `config` with other values for some dotted keys. None empties a key."""
     document = Document(config.to_dict())
     for key, value in changes.items():
@@ -93,8 +93,8 @@ def update_config(config: JobConfig, changes: Mapping[str, Any]) -> JobConfig:
     return _checked(document)
 
 
-def _checked(document: Document) -> JobConfig:
-    config = validate(JobConfig, document.values, document)
+def _checked(document: Document) -> TrainingConfig:
+    config = validate(TrainingConfig, document.values, document)
     config.pipeline_options()  # they have checks of their own
     return config
 

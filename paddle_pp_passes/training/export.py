@@ -15,8 +15,8 @@ from paddle_pp_passes.models.pretrained.weights import PretrainedWeight, digest_
 from paddle_pp_passes.runtime.checkpoint.format import Checkpoint
 from paddle_pp_passes.training.adapters import Adapters
 from paddle_pp_passes.training.data import exporting
-from paddle_pp_passes.training.job import adapt, built_in_model, family_of
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
+from paddle_pp_passes.training.setup import adapt, built_in_model, family_of
 from paddle_pp_passes.training.trainer import resume
 
 # Of a model that was trained here. The defaults are the ids of some pretrained model's tokens.
@@ -26,7 +26,7 @@ _OWN_BASE = "base"
 
 def export_to_hugging_face(
     checkpoint: Checkpoint,
-    config: JobConfig,
+    config: TrainingConfig,
     folder: Path,
     warn: Callable[[str], object],
     *,

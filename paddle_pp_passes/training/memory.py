@@ -14,9 +14,9 @@ from paddle_pp_passes.ir.values import dtype_name
 from paddle_pp_passes.pipeline import Pipeline
 from paddle_pp_passes.runtime.device import device_for
 from paddle_pp_passes.runtime.launch.rank_process import RankEvent, Report
-from paddle_pp_passes.training.job import build_job, compiler_for
 from paddle_pp_passes.training.run import check_machine, run_on_new_ranks
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
+from paddle_pp_passes.training.setup import build_setup, compiler_for
 
 
 class Measurement(NamedTuple):
@@ -26,15 +26,15 @@ class Measurement(NamedTuple):
 
 
 @without_collection()
-def predict_job(config: JobConfig) -> Estimate:
+def estimate_config(config: TrainingConfig) -> Estimate:
     return estimate_step(compiler_for(config))
 
 
-def estimate_job(config: JobConfig) -> MemoryReport:
-    return predict_job(config).memory
+def estimate_config_memory(config: TrainingConfig) -> MemoryReport:
+    return estimate_config(config).memory
 
 
-def measure_job(config: JobConfig) -> dict[int, Measurement]:
+def measure_config_memory(config: TrainingConfig) -> dict[int, Measurement]:
     """By rank, what the allocator shows around a step on a batch of zeros."""
     found = {}
     check_machine(config)
@@ -48,12 +48,12 @@ def measure_job(config: JobConfig) -> dict[int, Measurement]:
 
 
 def measure_rank(settings: dict[str, Any], report: Report) -> None:
-    config = JobConfig.model_validate(settings)
-    job, device = build_job(config, weights=False), device_for(config.Global.device)
-    pipe = Pipeline(job.model, job.optimizer, job.input_spec, **job.keywords)
-    specs = () if job.rows else nested.leaves(job.input_spec)
+    config = TrainingConfig.model_validate(settings)
+    setup, device = build_setup(config, weights=False), device_for(config.Global.device)
+    pipe = Pipeline(setup.model, setup.optimizer, setup.input_spec, **setup.keywords)
+    specs = () if setup.rows else nested.leaves(setup.input_spec)
     zeros = [np.zeros(spec.shape, dtype_name(spec.dtype)) for _, spec in specs]
-    microbatches = [job.rows.fullest() if job.rows else zeros] * job.options.accumulate_steps
+    microbatches = [setup.rows.fullest() if setup.rows else zeros] * setup.options.accumulate_steps
     pipe.step_microbatches(microbatches)  # The first step also makes the weights.
     report({"kind": "alive"})
     device.take_peak_bytes()

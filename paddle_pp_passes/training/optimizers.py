@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import paddle
 
-from paddle_pp_passes.training.schema import JobConfig, LearningRateSection
+from paddle_pp_passes.training.schema import LearningRateSection, TrainingConfig
 
 _ADAMW_DEFAULT_DECAY = 0.01
 
@@ -23,7 +23,7 @@ class StepSchedule(paddle.optimizer.lr.LRScheduler):
         return self._rate_at(self.last_epoch + 1)
 
 
-def build_schedule(config: JobConfig) -> StepSchedule:
+def build_schedule(config: TrainingConfig) -> StepSchedule:
     lr, max_steps = config.Optimizer.lr, config.Engine.max_steps
     if lr.name == "CosineAnnealingWithWarmupDecay":
         return StepSchedule(lambda step: _cosine(lr, lr.decay_steps or max_steps, step))
@@ -67,7 +67,7 @@ def _linear(lr: LearningRateSection, total_steps: int, steps_done: int) -> float
 
 
 def build_optimizer(
-    config: JobConfig, model: paddle.nn.Layer, schedule: StepSchedule
+    config: TrainingConfig, model: paddle.nn.Layer, schedule: StepSchedule
 ) -> paddle.optimizer.Optimizer:
     """Weight decay spares every parameter with fewer than two axes: biases and norms."""
     section = config.Optimizer

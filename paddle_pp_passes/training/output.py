@@ -16,7 +16,7 @@ from pathlib import Path
 from paddle_pp_passes.errors import CheckpointError, ConfigError
 from paddle_pp_passes.locks import file_lock
 from paddle_pp_passes.runtime.checkpoint.format import MANIFEST, Checkpoint, is_checkpoint
-from paddle_pp_passes.training.config import JobConfig, load_config
+from paddle_pp_passes.training.config import TrainingConfig, load_config
 from paddle_pp_passes.training.trainer.dashboards import remove_curves
 
 DEFAULT_OUTPUT = Path("output")
@@ -106,12 +106,12 @@ def _remove_checkpoint(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
-def stored_job(checkpoint: Checkpoint) -> JobConfig | None:
+def stored_config(checkpoint: Checkpoint) -> TrainingConfig | None:
     """The job that wrote a checkpoint: from its manifest, or else from the file beside it."""
     extra = checkpoint.manifest.extra
     try:
         if "job" in extra:
-            return JobConfig.model_validate(extra["job"])
+            return TrainingConfig.model_validate(extra["job"])
         return load_config(checkpoint.folder.resolve().parent / _JOB_FILE, warn=lambda _: None)
     except ValueError:
         return None

@@ -12,11 +12,11 @@ from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.targets.registry import target_for
 from paddle_pp_passes.training.data.survey import labelled_share
 from paddle_pp_passes.training.rows import Column, RowFormat
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
 
 
 def choose_format(
-    config: JobConfig,
+    config: TrainingConfig,
     model: paddle.nn.Layer,
     names: Sequence[str],
     can_be_traced: Callable[[RowFormat], bool],

@@ -22,7 +22,7 @@ from paddle_pp_passes.training.output import (
     claim_output,
     find_checkpoint,
 )
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
 from paddle_pp_passes.training.trainer.agreement import telling_other_machines
 from paddle_pp_passes.training.trainer.dashboards import require_writers
 from paddle_pp_passes.training.trainer.request import RunRequest
@@ -31,7 +31,7 @@ _TRAIN_RANK = "paddle_pp_passes.training.trainer.loop:train_rank"
 
 
 def run_on_new_ranks(
-    function: str, argument: object, config: JobConfig, show: Report, logs: Path | None = None
+    function: str, argument: object, config: TrainingConfig, show: Report, logs: Path | None = None
 ) -> None:
     """Without a folder for `logs`, none are kept."""
     options = config.pipeline_options()
@@ -49,7 +49,7 @@ def run_on_new_ranks(
 
 
 def train_job(
-    config: JobConfig, show: Report, is_rank: bool, *, overwrite: bool, trace: Path | None
+    config: TrainingConfig, show: Report, is_rank: bool, *, overwrite: bool, trace: Path | None
 ) -> None:
     """Start the ranks, unless this process is the one that a launcher made it, or all of them."""
     with contextlib.ExitStack() as stack:
@@ -76,7 +76,7 @@ def train_job(
             run_on_new_ranks(_TRAIN_RANK, request, config, show, OutputFolder(folder).logs)
 
 
-def check_machine(config: JobConfig, is_rank: bool = False) -> None:
+def check_machine(config: TrainingConfig, is_rank: bool = False) -> None:
     options, world_size = config.pipeline_options(), rank_process.launched_world_size()
     if not is_rank:
         return supervisor.check_machine(options.world_size, options.device)
@@ -95,7 +95,7 @@ def check_machine(config: JobConfig, is_rank: bool = False) -> None:
     supervisor.check_machine(int(os.environ.get("PADDLE_LOCAL_SIZE", 1)), options.device)
 
 
-def _checkpoint_to_resume(config: JobConfig, *, overwrite: bool) -> Path | None:
+def _checkpoint_to_resume(config: TrainingConfig, *, overwrite: bool) -> Path | None:
     paths = config.Engine.save_load
     folder = paths.ckpt_dir
     if paths.if_exists == "resume" and paths.output_dir and not (folder or overwrite):
@@ -112,7 +112,7 @@ def _checkpoint_to_resume(config: JobConfig, *, overwrite: bool) -> Path | None:
         raise CheckpointError(f"Engine.save_load.ckpt_dir: {error}") from None
 
 
-def _may_replace(config: JobConfig) -> bool:
+def _may_replace(config: TrainingConfig) -> bool:
     """Under `resume`, a run that ended before its first checkpoint starts again."""
     paths = config.Engine.save_load
     if paths.if_exists == "refuse" or not paths.output_dir:
@@ -121,7 +121,7 @@ def _may_replace(config: JobConfig) -> bool:
     return paths.if_exists == "overwrite" or not output.checkpoints()
 
 
-def _chosen_output(config: JobConfig, resumed: Path | None) -> Path | None:
+def _chosen_output(config: TrainingConfig, resumed: Path | None) -> Path | None:
     """`output_dir`, or else the output folder that `ckpt_dir` names."""
     paths = config.Engine.save_load
     if paths.output_dir:
@@ -131,7 +131,7 @@ def _chosen_output(config: JobConfig, resumed: Path | None) -> Path | None:
     return None
 
 
-def prepare_inputs(config: JobConfig, show: Report) -> None:
+def prepare_inputs(config: TrainingConfig, show: Report) -> None:
     """Download and tokenize once, here, where it can be seen and no peer is waiting."""
     require_writers(config.Engine.log_to)
     if config.Model.pretrained:

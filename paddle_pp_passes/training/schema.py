@@ -337,7 +337,7 @@ class FusedPassesSection(Section):
     fused_linear: bool | None = None
 
 
-class JobConfig(Section):
+class TrainingConfig(Section):
     """A checked job. `dp_degree` counts all replicas here, and sharding lies inside it."""
 
     Global: GlobalSection = GlobalSection()
@@ -418,7 +418,7 @@ class JobConfig(Section):
         return dump_yaml(self.to_dict())
 
     @model_validator(mode="after")
-    def _check_batch_sizes(self) -> JobConfig:
+    def _check_batch_sizes(self) -> TrainingConfig:
         sizes, replicas = self.Global, self.Distributed.dp_degree
         if sizes.global_batch_size and sizes.global_batch_size % replicas:
             raise ValueError(
@@ -444,7 +444,7 @@ class JobConfig(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_model_sizes(self) -> JobConfig:
+    def _check_model_sizes(self) -> TrainingConfig:
         model = self.Model
         if not model.is_sized_by_keys:
             return self

@@ -67,9 +67,9 @@ def options_under(path: str) -> Callable[[type[_Kind]], type[_Kind]]:
     return extend
 
 
-def option_values(options: type[Options], job: Section) -> dict[str, Any]:
-    """What `job` holds at the keys of `options`, by the options' names."""
+def option_values(options: type[Options], config: Section) -> dict[str, Any]:
+    """What `config` holds at the keys of `options`, by the options' names."""
     return {
-        name: functools.reduce(getattr, dotted.split("."), job)
+        name: functools.reduce(getattr, dotted.split("."), config)
         for name, _, _, dotted in _keyed(options)
     }

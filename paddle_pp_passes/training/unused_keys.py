@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
-from paddle_pp_passes.training.schema import DROPOUT_KEYS, SIZE_KEYS, JobConfig
+from paddle_pp_passes.training.schema import DROPOUT_KEYS, SIZE_KEYS, TrainingConfig
 from paddle_pp_passes.yaml_files import Document
 
 # Features of PaddleFleetX and PaddleNLP that are absent here, and what each would do to memory.
@@ -57,7 +57,9 @@ def take_foreign_keys(document: Document) -> dict[str, Any]:
     return {key: value for key, value in taken.items() if value is not None}
 
 
-def describe_unused_keys(foreign: dict[str, Any], config: JobConfig, flat: Unused) -> str | None:
+def describe_unused_keys(
+    foreign: dict[str, Any], config: TrainingConfig, flat: Unused
+) -> str | None:
     """One warning about `foreign` and about our own keys that the rest of `config` overrules."""
     changing = [
         key
@@ -93,7 +95,7 @@ def _by_section(keys: list[str]) -> list[str]:
     return [f"{section}: {', '.join(names)}" for section, names in sections.items()]
 
 
-def _overruled_keys(config: JobConfig) -> list[str]:
+def _overruled_keys(config: TrainingConfig) -> list[str]:
     model, lr, sharding = config.Model, config.Optimizer.lr, config.Distributed.sharding
     lines = []
     if not model.is_sized_by_keys:

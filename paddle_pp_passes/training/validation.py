@@ -12,7 +12,7 @@ import pydantic
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.options import suggest
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
 from paddle_pp_passes.training.sections import Section
 from paddle_pp_passes.training.unused_keys import FOREIGN_KEYS
 from paddle_pp_passes.yaml_files import Document
@@ -76,4 +76,4 @@ def _dotted_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
                 yield from _dotted_keys(kind, f"{prefix}{name}.")
 
 
-OWN_KEYS = tuple(_dotted_keys(JobConfig))
+OWN_KEYS = tuple(_dotted_keys(TrainingConfig))

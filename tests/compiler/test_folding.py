@@ -19,7 +19,7 @@ from paddle_pp_passes.passes import registered_passes
 from paddle_pp_passes.passes.folding.unfold import UnfoldLayers
 from paddle_pp_passes.passes.graph.simplify import Simplify
 from paddle_pp_passes.passes.manager import split_at
-from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
+from paddle_pp_passes.passes.tensor_parallel.summary import TENSOR_PARALLEL
 from paddle_pp_passes.targets.cpu.native import usage
 from tests.support.placements import splits_of
 from tests.support.problems import WIDTH, gpt_problem, tokens, vectors

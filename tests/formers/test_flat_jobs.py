@@ -14,8 +14,8 @@ import pytest
 from paddle_pp_passes.training.config import load_config
 from paddle_pp_passes.training.formers import other_keys
 from paddle_pp_passes.training.formers.arguments import TrainerArguments, spellings
-from paddle_pp_passes.training.job import build_job
 from paddle_pp_passes.training.optimizers import build_schedule
+from paddle_pp_passes.training.setup import build_setup
 from tests.formers.test_models import build
 from tests.support.pretrained import write_config
 
@@ -113,7 +113,7 @@ def test_the_optimizer_is_theirs_and_decays_the_same_weights(trainer_class):
     )
     expected = trainer_class.create_optimizer(owner, 1e-3)
     write_config(Path(), attention_bias=True)
-    job = build_job(ours(keys), weights=False)
+    job = build_setup(ours(keys), weights=False)
 
     def facts(optimizer, model):
         spared = {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
+from paddle_pp_passes.passes.tensor_parallel.summary import TENSOR_PARALLEL
 from tests.formers.test_models import FAMILIES, FLASHMASK, ROWS, check, with_lora
 from tests.support.placements import held_share
 from tests.support.threads import on_ranks

@@ -13,7 +13,7 @@ import paddle_pp_passes as pp
 from paddle_pp_passes.errors import CheckpointError
 from paddle_pp_passes.models.pretrained import Pretrained, weights
 from paddle_pp_passes.training.config import load_config
-from paddle_pp_passes.training.job import build_job
+from paddle_pp_passes.training.setup import build_setup
 from tests.support.pretrained import write_config, write_llama
 
 ml_dtypes = pytest.importorskip("ml_dtypes")
@@ -21,7 +21,7 @@ ml_dtypes = pytest.importorskip("ml_dtypes")
 
 def built(folder="llama", *keys):
     overrides = [f"Model.pretrained={folder}", "Data.Train.dataset.max_seq_len=6", *keys]
-    return build_job(load_config(overrides=overrides, warn=lambda _: None))
+    return build_setup(load_config(overrides=overrides, warn=lambda _: None))
 
 
 def loaded_weights():

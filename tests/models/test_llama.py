@@ -4,7 +4,7 @@ import pytest
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.training.config import load_config
-from paddle_pp_passes.training.job import build_job
+from paddle_pp_passes.training.setup import build_setup
 from tests.support.commands import ROOT
 from tests.support.llama import llama_problem
 from tests.support.reference import assert_trains_like_plain_paddle
@@ -34,7 +34,7 @@ def test_padding_is_left_out_of_the_loss():
 
 @pytest.mark.parametrize(("name", "count"), [("8B", 8_030_261_248), ("70B", 70_553_706_496)])
 def test_shipped_files_have_the_sizes_of_llama_3(name, count):
-    model = build_job(load_config(ROOT / f"configs/llama_{name}.yaml", warn=pytest.fail)).model
+    model = build_setup(load_config(ROOT / f"configs/llama_{name}.yaml", warn=pytest.fail)).model
     assert sum(int(np.prod(weight.shape)) for weight in model.parameters()) == count
 
 
@@ -49,4 +49,4 @@ def test_shipped_files_have_the_sizes_of_llama_3(name, count):
 )
 def test_refused_settings(keys, message):
     with pytest.raises(ConfigError, match=message):
-        build_job(load_config(overrides=[f"Model.{key}" for key in keys]))
+        build_setup(load_config(overrides=[f"Model.{key}" for key in keys]))

@@ -14,7 +14,7 @@ from paddle_pp_passes.ir import labels, ops
 from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.models.lora import add_adapters
 from paddle_pp_passes.models.pretrained.gpt2 import GPT2
-from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
+from paddle_pp_passes.passes.tensor_parallel.summary import TENSOR_PARALLEL
 from tests.support.gpus import no_host_waits
 from tests.support.llama import llama_problem
 from tests.support.problems import SMALL_GPT

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from paddle_pp_passes.errors import CheckpointError, ConfigError
 from paddle_pp_passes.training.config import load_config
-from paddle_pp_passes.training.job import build_job
+from paddle_pp_passes.training.setup import build_setup
 from tests.support.commands import losses, overriding, run, tiny, train_here
 from tests.support.pretrained import write_config, write_llama
 
@@ -46,7 +46,7 @@ def change_base(change):
 
 
 def model_of(*overrides):
-    return build_job(load_config(overrides=overrides, warn=lambda _: None)).model
+    return build_setup(load_config(overrides=overrides, warn=lambda _: None)).model
 
 
 def test_a_checkpoint_has_only_the_adapters_and_resumes_on_the_same_values(fine_tuned):

@@ -9,10 +9,10 @@ import pytest
 from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.errors import MemoryLimitError
 from paddle_pp_passes.planner.profile import Profile
-from paddle_pp_passes.planner.search import plan_job
+from paddle_pp_passes.planner.search import rank_layouts
 from paddle_pp_passes.training.config import load_config
-from paddle_pp_passes.training.job import build_job
-from paddle_pp_passes.training.memory import estimate_job
+from paddle_pp_passes.training.memory import estimate_config_memory
+from paddle_pp_passes.training.setup import build_setup
 from tests.support.commands import ROOT, run, tiny, train_here
 from tests.support.hardware import gpu_with
 
@@ -41,7 +41,7 @@ def test_the_winner_is_a_job_file_that_trains_on_the_same_curve(tmp_path):
     assert layouts == sorted(layouts, key=lambda each: each["step_seconds"])
     assert 0 < layouts[0]["bubble"] < 1
     assert "compiling dp 2" in result.errors
-    assert estimate_job(load_config(file)).peak_bytes == layouts[0]["peak_bytes"]
+    assert estimate_config_memory(load_config(file)).peak_bytes == layouts[0]["peak_bytes"]
     planned = train_here(tmp_path / "planned", file)
     assert planned == pytest.approx(train_here(tmp_path / "given", *job), rel=1e-5)
     assert "--overwrite" in run(*arguments).errors
@@ -49,12 +49,12 @@ def test_the_winner_is_a_job_file_that_trains_on_the_same_curve(tmp_path):
 
 def test_less_memory_costs_recomputation_and_the_nearest_layout_really_fits():
     config = load_config(overrides=ON_GPUS)
-    (ample,) = plan_job(config, 2, 80 * GIB, top=1).candidates
+    (ample,) = rank_layouts(config, 2, 80 * GIB, top=1).candidates
     assert ample.layout.granularity is None
     with pytest.raises(MemoryLimitError, match="nearest needs") as refusal:
-        plan_job(config, 2, GIB // 8)
+        rank_layouts(config, 2, GIB // 8)
     least = int(re.search(r"\((\d+) bytes\)", str(refusal.value))[1])
-    (lean,) = plan_job(config, 2, least, top=1).candidates
+    (lean,) = rank_layouts(config, 2, least, top=1).candidates
     assert lean.peak_bytes <= least < ample.peak_bytes / 2
     assert lean.recomputed_layers
     assert lean.step.seconds > ample.step.seconds
@@ -76,14 +76,14 @@ def test_with_no_limit_all_that_a_rank_reserves_fits_the_device(tmp_path):
     file = tmp_path / "best.yaml"
     (best,) = json.loads(planned("4.5GiB", "--output", file).output)["layouts"]
     assert best["reserved_bytes"] <= 0.95 * 4.5 * GIB
-    assert estimate_job(load_config(file)).reserved_bytes == best["reserved_bytes"]
+    assert estimate_config_memory(load_config(file)).reserved_bytes == best["reserved_bytes"]
     assert "95% of NVIDIA A100" in planned("2GiB").errors
 
 
 def test_only_the_stages_that_are_too_full_recompute():
     # Three devices, and neither the batch nor the heads divide by three: only a pipeline is left.
     config = load_config(overrides=[*ON_GPUS, "Model.num_layers=6"])
-    (best,) = plan_job(config, 3, 1000 * 2**20).candidates
+    (best,) = rank_layouts(config, 3, 1000 * 2**20).candidates
     assert best.layout.pp_degree == 3
     assert best.peak_bytes <= 1000 * 2**20
     assert 0 not in best.layout.spared_layers
@@ -95,7 +95,7 @@ def test_one_sample_a_step_calls_for_tensor_parallelism():
     config = load_config(
         overrides=[*ON_GPUS, *keys, "Model.num_layers=1", "Global.micro_batch_size=1"]
     )
-    (best,) = plan_job(config, 2, 80 * GIB, top=1).candidates
+    (best,) = rank_layouts(config, 2, 80 * GIB, top=1).candidates
     assert best.layout.mp_degree == 2
     assert best.config.pipeline_options().sequence_parallel
 
@@ -159,7 +159,7 @@ def test_bad_input(arguments, message):
 
 def test_three_layers_stand_for_a_deep_model():
     def profile(layers, more):
-        job = build_job(load_config(overrides=[*tiny_keys, f"Model.num_layers={layers}"]))
+        job = build_setup(load_config(overrides=[*tiny_keys, f"Model.num_layers={layers}"]))
         compiler = Compiler(job.model, job.optimizer, job.input_spec, job.options)
         return Profile(lambda _: compiler, [2], more)
 

@@ -12,7 +12,7 @@ from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.training.config import load_config
 from paddle_pp_passes.training.data.datasets import load_data
 from paddle_pp_passes.training.data.epochs import Steps
-from paddle_pp_passes.training.job import build_job
+from paddle_pp_passes.training.setup import build_setup
 from tests.support.commands import losses, metrics, overriding, run, train_here
 
 TEXT = (
@@ -57,7 +57,7 @@ def test_epochs_and_evaluation_take_each_sample_once(source):
     )
     train_here("out", "job.yaml", *overriding(*keys))
     config = load_config("job.yaml", keys)
-    data, job = load_data(config), build_job(config)
+    data, job = load_data(config), build_setup(config)
     for parameter in job.model.parameters():
         parameter.initialize()
     assert run("export", "out/step-000001", "weights").status == 0

@@ -12,7 +12,7 @@ from paddle_pp_passes.cli.arguments import run_job
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.planner.layout import Layout
 from paddle_pp_passes.targets.cuda.target import CUDAMachine
-from paddle_pp_passes.training.config import JobFile, load_config
+from paddle_pp_passes.training.config import ConfigFile, load_config
 from paddle_pp_passes.training.formers.arguments import TrainerArguments
 from paddle_pp_passes.training.formers.writing import with_layout
 from tests.support.commands import ROOT, losses, metrics, overriding, run
@@ -181,7 +181,7 @@ def test_one_warning_lists_what_has_no_effect():
 )
 def test_a_layout_is_written_in_the_files_own_keys(generation, layout):
     load(generation + "save_strategy: no\nadam_epsilon: 1e-6\noutput_dir: '007'")
-    file = JobFile.read("job.yaml", ["seed=1", "Global.hardware=my gpu.yaml"])
+    file = ConfigFile.read("job.yaml", ["seed=1", "Global.hardware=my gpu.yaml"])
     planned = layout.applied_to(file.config(devices=lambda: 8, warn=lambda _: None), None)
     text, unsaid = with_layout(file.flat, planned)
     Path("new.yaml").write_text(text)

@@ -16,8 +16,8 @@ from paddle_pp_passes.targets.cpu.native import usage
 from paddle_pp_passes.training.config import load_config, update_config
 from paddle_pp_passes.training.data.batching import Arrangement
 from paddle_pp_passes.training.data.datasets import load_data
-from paddle_pp_passes.training.job import build_job
-from paddle_pp_passes.training.memory import estimate_job
+from paddle_pp_passes.training.memory import estimate_config_memory
+from paddle_pp_passes.training.setup import build_setup
 from paddle_pp_passes.training.trainer.feeding import feeder_for
 from tests.analysis.memory.probes import allocated_bytes, take_peak_bytes
 from tests.support.commands import losses, metrics, overriding, train_here
@@ -57,7 +57,7 @@ def _a_job_on_chats(_in_an_empty_folder):
 
 def started(*keys):
     config = update_config(load_config("job.yaml", keys), {"Engine.max_steps": 1})
-    data, job = load_data(config), build_job(config)
+    data, job = load_data(config), build_setup(config)
     return config, data, feeder_for(config, data, job)
 
 
@@ -65,7 +65,7 @@ def one_step(*keys):
     """The pipeline's feeder; the weights before and after its step, and after a plain one."""
     config, data, feeder = started(*keys)
     before, conversations = weights_of(feeder.pipe), data.sources[0].dataset
-    model = build_job(config).model
+    model = build_setup(config).model
     for parameter in model.parameters():
         parameter.initialize()
     model.set_state_dict(before)
@@ -165,7 +165,7 @@ def test_packed_epochs_resume_exactly_and_evaluate_the_same_conversations():
 def test_the_estimate_is_reached_by_full_rows_alone(monkeypatch):
     monkeypatch.setattr(usage, "LEAST_PARAMETERS", 0)
     config, data, feeder = started(*LLAMA, "Distributed.pp_degree=1")
-    (own,) = estimate_job(config).ranks
+    (own,) = estimate_config_memory(config).ranks
 
     def growth(step):
         step()
@@ -192,7 +192,7 @@ def test_a_memory_limit_is_met_for_full_rows_before_the_first_step():
 
 def test_the_plan_counts_the_head_for_the_labelled_tokens_alone():
     config = load_config("job.yaml")
-    job, chats = build_job(config), load_data(config).sources[0].dataset
+    job, chats = build_setup(config), load_data(config).sources[0].dataset
     assert 0 < job.rows.labelled_share < 0.5
     body = WIDTH * 2 * (24 * 32**2 + 4 * WIDTH * 32)
     head = WIDTH * job.rows.labelled_share * 2 * 32 * 128

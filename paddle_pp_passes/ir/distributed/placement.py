@@ -12,25 +12,25 @@ from paddle_pp_passes.ir.distributed.topology import MeshAxis
 class Split(NamedTuple):
     """Each rank along a mesh axis holds an equal part of one of the tensor's axes.
 
-    Without `segments`, rank r holds the r-th run of the axis, which is first padded with zeros if
-    the degree does not divide it. With them, the axis consists of segments of those sizes, repeated
+    Without `sections`, rank r holds the r-th run of the axis, which is first padded with zeros if
+    the degree does not divide it. With them, the axis consists of sections of those sizes, repeated
     as often as they fit, and rank r holds the r-th run of each: its own heads of a packed
     projection's queries, keys and values.
     """
 
     axis: int
-    segments: tuple[int, ...] = ()
+    sections: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, axis: int, segments: Sequence[int], size: int | None) -> Split:
+    def of(cls, axis: int, sections: Sequence[int], size: int | None) -> Split:
         """In its shortest form, so that equal splits compare equal. `size` is None if free."""
-        count, pattern = len(segments), tuple(segments)
+        count, pattern = len(sections), tuple(sections)
         period = next((n for n in range(1, count) if pattern == pattern[:n] * (count // n)), count)
         return cls(axis, () if pattern[:period] == (size,) else pattern[:period])
 
-    def all_segments(self, size: int) -> tuple[int, ...]:
+    def all_sections(self, size: int) -> tuple[int, ...]:
         """Those of an axis of this size, from end to end."""
-        return self.segments * (size // sum(self.segments)) if self.segments else (size,)
+        return self.sections * (size // sum(self.sections)) if self.sections else (size,)
 
     def local_shape(self, shape: Sequence[int], degree: int) -> tuple[int, ...]:
         """A free size stays free."""
@@ -42,10 +42,10 @@ class Split(NamedTuple):
     def runs(self, size: int, degree: int, rank: int) -> list[tuple[int, int]]:
         """The ranges of the axis that a rank holds, in their order. Its padding follows them."""
         found, start = [], 0
-        for segment in self.all_segments(size):
-            length = -(-segment // degree)
+        for section in self.all_sections(size):
+            length = -(-section // degree)
             found.append((min(start + rank * length, size), min(start + (rank + 1) * length, size)))
-            start += segment
+            start += section
         return found
 
 

@@ -21,11 +21,11 @@ from paddle_pp_passes.ir.step.plan import Job, RankPlan
 from paddle_pp_passes.ir.step.segments import Lifetimes, cuts_of, split_at
 from paddle_pp_passes.ir.values import Operation, Program
 
-Segment = tuple[Job, int]
+JobSegment = tuple[Job, int]
 """A job, and the number of one of its segments."""
 
 
-def segments_in_order(plan: RankPlan) -> list[Segment]:
+def segments_in_order(plan: RankPlan) -> list[JobSegment]:
     """Of a plan that has its streams, and that runs each job whole."""
     if any(job.segments for job in plan.jobs):
         raise CompileError("the segments of a plan can be reordered only once")
@@ -37,7 +37,7 @@ def segments_in_order(plan: RankPlan) -> list[Segment]:
     ]
 
 
-def reordered(plan: RankPlan, order: list[Segment]) -> RankPlan:
+def reordered(plan: RankPlan, order: list[JobSegment]) -> RankPlan:
     """`plan` with its segments in this order. It then needs its skip-GC sets, and the verifier."""
     numbers = _by_job(order)
     if numbers != _by_job(segments_in_order(plan)):
@@ -63,7 +63,7 @@ def reordered(plan: RankPlan, order: list[Segment]) -> RankPlan:
     return replace(plan, programs=programs, jobs=tuple(jobs))
 
 
-def _by_job(order: Iterable[Segment]) -> dict[Job, list[int]]:
+def _by_job(order: Iterable[JobSegment]) -> dict[Job, list[int]]:
     numbers = defaultdict(list)
     for job, number in order:
         numbers[job].append(number)

@@ -50,12 +50,12 @@ class _StoredTensor:
 class PretrainedWeight:
     """A parameter of the built-in model, as the files have it."""
 
-    def __init__(self, copies: list[_StoredTensor], layout: StoredAs) -> None:
-        self._copies, self._layout = copies, layout
+    def __init__(self, copies: list[_StoredTensor], form: StoredAs) -> None:
+        self._copies, self._form = copies, form
         self._digest: str | None = None
 
     def read(self) -> np.ndarray:
-        first, layout = self._copies[0], self._layout
+        first, form = self._copies[0], self._form
         array = first.read()
         for copy in self._copies[1:]:
             if not np.array_equal(array, copy.read()):
@@ -63,7 +63,7 @@ class PretrainedWeight:
                     f"{copy.file}: {copy.name} differs from {first.name}, though config.json "
                     "ties them; set its tie_word_embeddings to false"
                 )
-        array = array.T if layout.transposed else np.split(array, layout.parts, -1)[layout.part]
+        array = array.T if form.transposed else np.split(array, form.parts, -1)[form.part]
         return np.ascontiguousarray(array, np.float32)
 
     def digest(self) -> str:
@@ -98,15 +98,15 @@ def locate(
         )
     model, unused, found = make_model(), dict(stored), {}
     for key, parameter in model.named_parameters():
-        layout = family.stored_as(key)
-        name = layout.name.removeprefix(family.prefix)
-        copies = [stored[each] for each in (name, layout.tied_name) if each in stored]
+        form = family.stored_as(key)
+        name = form.name.removeprefix(family.prefix)
+        copies = [stored[each] for each in (name, form.tied_name) if each in stored]
         if not copies:
             raise CheckpointError(f"the weights of {files.name} lack the tensor {name}")
         for tensor in copies:
-            tensor.check(layout.shape(tuple(parameter.shape)))
+            tensor.check(form.shape(tuple(parameter.shape)))
             unused.pop(tensor.name.removeprefix(family.prefix), None)
-        found[key] = PretrainedWeight(copies, layout)
+        found[key] = PretrainedWeight(copies, form)
     if ignored := sorted(t.name for t in unused.values() if not t.name.endswith(family.derived)):
         more = f" and {len(ignored) - _MOST_NAMED} more" if len(ignored) > _MOST_NAMED else ""
         raise CheckpointError(

@@ -40,19 +40,19 @@ def stored_tensors(
     """Hugging Face's tensors in float32, from the built-in model's weights."""
     parts: dict[str, dict[int, str]] = defaultdict(dict)
     for key in shapes:
-        layout = family.stored_as(key)
-        parts[layout.name][layout.part] = key
+        form = family.stored_as(key)
+        parts[form.name][form.part] = key
 
-    def join(keys: list[str], layout: StoredAs) -> np.ndarray:
+    def join(keys: list[str], form: StoredAs) -> np.ndarray:
         array = np.concatenate(list(map(read, keys)), -1) if len(keys) > 1 else read(keys[0])
-        return array.T if layout.transposed else array
+        return array.T if form.transposed else array
 
     tensors = {}
     for name, by_place in parts.items():
         keys = [by_place[place] for place in sorted(by_place)]
-        layout = family.stored_as(keys[0])
-        shape = layout.shape(shapes[keys[0]])
-        tensors[name] = LazyArray(shape, np.dtype("float32"), functools.partial(join, keys, layout))
+        form = family.stored_as(keys[0])
+        shape = form.shape(shapes[keys[0]])
+        tensors[name] = LazyArray(shape, np.dtype("float32"), functools.partial(join, keys, form))
     return tensors
 
 

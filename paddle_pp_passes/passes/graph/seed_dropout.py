@@ -10,7 +10,7 @@ from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, TensorType
 from paddle_pp_passes.passes.base import Pass, register_pass
-from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
+from paddle_pp_passes.passes.tensor_parallel.summary import TENSOR_PARALLEL
 
 _SEED_OPERAND = 1
 _OWN_PART, _PARTS = "pp_own_part", "pp_parts"

@@ -12,17 +12,17 @@ from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.traits.axes import axes_of
 from paddle_pp_passes.ir.values import Value, is_float, is_tensor, value_id
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
-from paddle_pp_passes.passes.tensor_parallel.layouts import LOOKUP, Layout
+from paddle_pp_passes.passes.tensor_parallel.op_splits import LOOKUP, OpSplit
 
 _PRODUCTS = frozenset({"matmul", "linear_v2"})
 
 
-def with_bypasses(graph: Graph, layouts: Mapping[Node, Layout]) -> dict[Node, Layout]:
-    found = {**layouts, **_beside_columns(graph, layouts)}
+def with_bypasses(graph: Graph, ways: Mapping[Node, OpSplit]) -> dict[Node, OpSplit]:
+    found = {**ways, **_beside_columns(graph, ways)}
     found |= _beside_rows(graph, found)
     for node in reversed(graph.nodes):  # What prepares a weight for them, such as a transpose.
         readers = _readers(graph, node)
-        is_theirs = readers and all(p.node in found and p.node not in layouts for p in readers)
+        is_theirs = readers and all(p.node in found and p.node not in ways for p in readers)
         prepares = any(map(graph.weights_in, node.results)) and not node.key
         if is_theirs and prepares and node not in found and _is_plain(node):
             found[node] = _whole(node)
@@ -42,13 +42,13 @@ def is_linear(graph: Graph, port: Port) -> bool:
     return node.stem in ("add", "multiply") or (node.stem in _PRODUCTS and port.slot == 0)
 
 
-def _beside_columns(graph: Graph, layouts: Mapping[Node, Layout]) -> dict[Node, Layout]:
+def _beside_columns(graph: Graph, ways: Mapping[Node, OpSplit]) -> dict[Node, OpSplit]:
     """The ops from one column's input to another's, whose gradient needs no sum of its own."""
 
     def is_columns_input(port: Port) -> bool:
-        layout, factor = layouts.get(port.node), port.node.factor
-        is_column = layout and factor is not None and layout.operands[factor]
-        return bool(layout and is_column and not layout.is_partial and not layout.at(port))
+        way, factor = ways.get(port.node), port.node.factor
+        is_column = way and factor is not None and way.operands[factor]
+        return bool(way and is_column and not way.is_partial and not way.at(port))
 
     between: dict[Node, None] = {}
 
@@ -61,7 +61,7 @@ def _beside_columns(graph: Graph, layouts: Mapping[Node, Layout]) -> dict[Node, 
         return bool(inputs) and all(map(is_shared, inputs))
 
     for node in graph.nodes:
-        if node not in layouts and _is_plain(node) and follows_columns_input(node):
+        if node not in ways and _is_plain(node) and follows_columns_input(node):
             between[node] = None
     for node in reversed(list(between)):
         readers = _readers(graph, node)
@@ -70,24 +70,24 @@ def _beside_columns(graph: Graph, layouts: Mapping[Node, Layout]) -> dict[Node, 
     return {node: _whole(node) for node in between}
 
 
-def _beside_rows(graph: Graph, layouts: Mapping[Node, Layout]) -> dict[Node, Layout]:
+def _beside_rows(graph: Graph, ways: Mapping[Node, OpSplit]) -> dict[Node, OpSplit]:
     """Where the sums of two rows are added, each rank adds its terms, and those are summed once."""
     # By a value that could stay a term: the ops that make it, from the last row or addition on.
     paths: dict[object, list[Node]] = {}
-    found: dict[Node, Layout] = {}
+    found: dict[Node, OpSplit] = {}
     for node in graph.nodes:
         ports = [Port(node, False, slot) for slot in range(len(node.operands))]
         terms = [p for p in ports if p.value.initialized() and value_id(p.value) in paths]
         path = [node]
-        if node in layouts:
+        if node in ways:
             labelled = axes_of(node.op)
-            is_row = layouts[node].is_partial and node.factor is not None and node.stem != LOOKUP
+            is_row = ways[node].is_partial and node.factor is not None and node.stem != LOOKUP
             if not is_row or labelled is None or labelled.averages:
                 continue
         elif node.stem == "add" and len(terms) == 2 and _is_plain(node):
             for each in (each for port in terms for each in paths[value_id(port.value)]):
-                layout = layouts.get(each) or _whole(each)
-                found[each] = replace(layout, is_partial=True, defers_sum=True)
+                way = ways.get(each) or _whole(each)
+                found[each] = replace(way, is_partial=True, defers_sum=True)
             found[node] = replace(_whole(node), is_partial=True)
         elif len(terms) == 1 and is_linear(graph, terms[0]):
             path = [*paths[value_id(terms[0].value)], node]
@@ -107,5 +107,5 @@ def _is_plain(node: Node) -> bool:
     return not (node.op.num_regions() or ops.mutated(node.op)) and all(map(is_tensor, values))
 
 
-def _whole(node: Node) -> Layout:
-    return Layout((None,) * len(node.operands), (None,) * len(node.results))
+def _whole(node: Node) -> OpSplit:
+    return OpSplit((None,) * len(node.operands), (None,) * len(node.results))

@@ -13,11 +13,11 @@ from paddle_pp_passes.ir.traits.axes import axes_of
 from paddle_pp_passes.options import TensorStyle
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
 from paddle_pp_passes.passes.tensor_parallel.groups import Group, Veto, style_of
-from paddle_pp_passes.passes.tensor_parallel.layouts import (
+from paddle_pp_passes.passes.tensor_parallel.op_splits import (
     LOOKUP,
     LOSS,
-    Layout,
     Obstacle,
+    OpSplit,
     indivisible,
 )
 
@@ -28,7 +28,7 @@ _STYLES: tuple[TensorStyle, ...] = ("row", "column")
 
 
 class Choice:
-    """The layout of each op that runs split."""
+    """The way in which each op runs split."""
 
     def __init__(
         self, graph: Graph, styles: Mapping[str, TensorStyle], earlier: Mapping[str, Split] | None
@@ -36,7 +36,7 @@ class Choice:
         """`styles` has the user's wishes, by weight. `earlier` has the splits that an earlier
         program of this model gave the weights, and that therefore hold here too.
         """
-        self.layouts: dict[Node, Layout] = {}
+        self.ways: dict[Node, OpSplit] = {}
         self.obstacles: dict[str, list[Obstacle]] = defaultdict(list)
         """By weight: where the splits that began at it stopped."""
         self._graph, self._styles, self._earlier = graph, styles, earlier
@@ -56,11 +56,11 @@ class Choice:
         self._obey_styles(projections)
         if self.weights():  # A classifier's head alone is not worth the ranks.
             others = (self._grow(node, "column", may_pad=True) for node in heads)
-            self._accept(g for g in others if g and any(n.stem == LOSS for n in g.layouts))
+            self._accept(g for g in others if g and any(n.stem == LOSS for n in g.ways))
         self._follow_earlier()
 
     def weights(self) -> dict[str, Split]:
-        found = ((node.key, layout.results[0]) for node, layout in self.layouts.items() if node.key)
+        found = ((node.key, way.results[0]) for node, way in self.ways.items() if node.key)
         return {key: split for key, split in found if key and split}
 
     def obstacle(self, key: str) -> Obstacle | None:
@@ -130,7 +130,7 @@ class Choice:
             return None
         group = Group(graph, Port(node, False, slot), Split(axis), veto or self._against_styles)
         self._note(node, group.obstacles)
-        return group if group.layouts else None
+        return group if group.ways else None
 
     def _note(self, projection: Node, obstacles: list[Obstacle]) -> None:
         for key in self._graph.weights_of(projection):
@@ -140,36 +140,33 @@ class Choice:
         keys = sorted(self._graph.weights_of(node)) if node.factor is not None else ()
         return next((self._styles[key] for key in keys if key in self._styles), None)
 
-    def _against_styles(self, node: Node, layout: Layout) -> str | None:
+    def _against_styles(self, node: Node, way: OpSplit) -> str | None:
         wish = self._wish(node)
-        if (
-            wish not in (None, style_of(node, layout))
-            or self._styles.get(node.key or "") == "whole"
-        ):
+        if wish not in (None, style_of(node, way)) or self._styles.get(node.key or "") == "whole":
             return f"is set to {wish or 'whole'!r} by tensor_parallel"
         return None
 
-    def _against_all(self, node: Node, layout: Layout) -> str | None:
+    def _against_all(self, node: Node, way: OpSplit) -> str | None:
         """For a group that must be taken, and so has to stop where it would disagree."""
-        if self.layouts.get(node, layout) != layout or not self._keeps_earlier(node, layout):
+        if self.ways.get(node, way) != way or not self._keeps_earlier(node, way):
             return "is already laid out another way"
-        return self._against_styles(node, layout)
+        return self._against_styles(node, way)
 
-    def _keeps_earlier(self, node: Node, layout: Layout) -> bool:
+    def _keeps_earlier(self, node: Node, way: OpSplit) -> bool:
         if self._earlier is None or not node.key:
             return True
-        return self._earlier.get(node.key) == layout.results[0]
+        return self._earlier.get(node.key) == way.results[0]
 
     def _accept(self, groups: Iterable[Group | None]) -> None:
         for group in filter(None, groups):
-            keeps_earlier = all(self._keeps_earlier(*item) for item in group.layouts.items())
-            if group.weights() and keeps_earlier and group.agrees_with(self.layouts):
-                self.layouts |= group.layouts
+            keeps_earlier = all(self._keeps_earlier(*item) for item in group.ways.items())
+            if group.weights() and keeps_earlier and group.agrees_with(self.ways):
+                self.ways |= group.ways
 
     def _obey_styles(self, projections: list[Node]) -> None:
         for node in projections:
             wish = self._wish(node)
-            if wish is None or wish == style_of(node, self.layouts.get(node)):
+            if wish is None or wish == style_of(node, self.ways.get(node)):
                 continue
             keys = self._graph.weights_of(node)
             for key in keys:
@@ -179,7 +176,7 @@ class Choice:
             obstacles = [each for key in sorted(keys) for each in self.obstacles[key]]
             wrong_sizes = [each for each in obstacles if each.is_size]
             if group and keys & group.weights().keys() and not wrong_sizes:
-                self.layouts |= group.layouts
+                self.ways |= group.ways
             elif self._earlier is None:
                 reason = next(iter(wrong_sizes + obstacles), f"{node} has no such axis")
                 raise ConfigError(f"tensor_parallel: {min(keys)} cannot be a {wish}: {reason}")
@@ -187,6 +184,6 @@ class Choice:
     def _follow_earlier(self) -> None:
         for node in self._graph.nodes:
             split = (self._earlier or {}).get(node.key or "")
-            if split and node not in self.layouts:
+            if split and node not in self.ways:
                 group = Group(self._graph, Port(node, True, 0), split, self._against_all)
-                self.layouts |= {node: Layout((), (split,))} | group.layouts
+                self.ways |= {node: OpSplit((), (split,))} | group.ways

@@ -17,7 +17,7 @@ from paddle_pp_passes.ir.traits import Family, traits_of
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, Value, ValueId, users, value_id
 from paddle_pp_passes.passes.base import Pass, register_pass
-from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
+from paddle_pp_passes.passes.tensor_parallel.summary import TENSOR_PARALLEL
 from paddle_pp_passes.schedule import Kind
 
 

@@ -11,16 +11,16 @@ from paddle_pp_passes.ir.values import Value, ValueId, is_float, value_id
 from paddle_pp_passes.options import TensorStyle
 from paddle_pp_passes.passes.tensor_parallel.bypasses import is_linear
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
-from paddle_pp_passes.passes.tensor_parallel.layouts import TAKE_PIECES, Layout, Obstacle, follow
+from paddle_pp_passes.passes.tensor_parallel.op_splits import TAKE_PIECES, Obstacle, OpSplit, follow
 
-Veto = Callable[[Node, Layout], str | None]
-"""Why an op may not have a layout."""
+Veto = Callable[[Node, OpSplit], str | None]
+"""Why an op may not run in some way."""
 
 
-def style_of(projection: Node, layout: Layout | None) -> TensorStyle:
-    if layout is None or projection.factor is None or not layout.operands[projection.factor]:
+def style_of(projection: Node, way: OpSplit | None) -> TensorStyle:
+    if way is None or projection.factor is None or not way.operands[projection.factor]:
         return "whole"
-    return "row" if layout.is_partial else "column"
+    return "row" if way.is_partial else "column"
 
 
 class Group:
@@ -32,7 +32,7 @@ class Group:
 
     def __init__(self, graph: Graph, seed: Port, split: Split, veto: Veto) -> None:
         self.graph, self.seed = graph, seed.node
-        self.layouts: dict[Node, Layout] = {}
+        self.ways: dict[Node, OpSplit] = {}
         self.obstacles: list[Obstacle] = []
         self._veto = veto
         self._wanted: dict[ValueId, Split] = {}
@@ -49,38 +49,38 @@ class Group:
 
     def _visit(self, port: Port, split: Split) -> None:
         node, graph = port.node, self.graph
-        if node in self.layouts:
+        if node in self.ways:
             return
         try:
-            layout = follow(graph, port, split, lambda value: self._wanted.get(value_id(value)))
-            if reason := self._veto(node, layout):
+            way = follow(graph, port, split, lambda value: self._wanted.get(value_id(value)))
+            if reason := self._veto(node, way):
                 raise Obstacle(node, reason)
         except Obstacle as obstacle:
             self.obstacles.append(obstacle.with_traceback(None))
             return
-        self.layouts[node] = layout
-        for value, own in zip(node.operands, layout.operands, strict=True):
+        self.ways[node] = way
+        for value, own in zip(node.operands, way.operands, strict=True):
             # What comes from the batch alone, such as a mask, is cheap to slice.
             if own and graph.depends_on_parameters(value):
                 producer = graph.producer(value)
                 self._wanted.setdefault(value_id(value), own)
                 is_piece = producer.node.stem in TAKE_PIECES
                 (self._packed if is_piece else self._ready).append((producer, own))
-        for value, own in zip(node.results, layout.results, strict=True):
+        for value, own in zip(node.results, way.results, strict=True):
             # A weight's other users choose for themselves, unless the split began at the weight.
             if own and (graph.depends_on_batch(value) or self.seed.key):
                 self._wanted[value_id(value)] = own
                 self._ready += ((reader, own) for reader in graph.readers(value))
 
     def weights(self) -> dict[str, Split]:
-        found = ((node.key, layout.results[0]) for node, layout in self.layouts.items() if node.key)
+        found = ((node.key, way.results[0]) for node, way in self.ways.items() if node.key)
         return {key: split for key, split in found if key and split}
 
     def projections(self, style: TensorStyle) -> list[Node]:
         return [
             node
-            for node, layout in self.layouts.items()
-            if node.factor is not None and style_of(node, layout) == style
+            for node, way in self.ways.items()
+            if node.factor is not None and style_of(node, way) == style
         ]
 
     def is_pair(self) -> bool:
@@ -92,7 +92,7 @@ class Group:
     def is_low_rank(self) -> bool:
         """Whether a pair is only two factors of one matrix, each smaller than that."""
         graph, columns, rows = self.graph, self.projections("column"), self.projections("row")
-        between = (n for n in self.layouts if n.factor is None and n.operands)
+        between = (n for n in self.ways if n.factor is None and n.operands)
         inputs = (Port(n, False, 0) for n in between if graph.depends_on_batch(n.results[0]))
         if not all(is_linear(graph, port) for port in inputs):
             return False
@@ -100,12 +100,12 @@ class Group:
         outer = [*(node.operands[0] for node in columns), *(node.results[0] for node in rows)]
         return all(self._elements(value) > inner for value in outer)
 
-    def agrees_with(self, layouts: Mapping[Node, Layout]) -> bool:
-        return all(layouts.get(node, own) == own for node, own in self.layouts.items())
+    def agrees_with(self, ways: Mapping[Node, OpSplit]) -> bool:
+        return all(ways.get(node, own) == own for node, own in self.ways.items())
 
     def worth(self) -> float:
         """The elements of weights that it splits, for each element that ranks must exchange."""
-        weights = sum(self._elements(node.results[0]) for node in self.layouts if node.key)
+        weights = sum(self._elements(node.results[0]) for node in self.ways if node.key)
         exchanged = {value_id(value): self._elements(value) for value in self._exchanged()}
         return weights / max(1, sum(exchanged.values()))
 
@@ -114,17 +114,17 @@ class Group:
 
     def _exchanged(self) -> Iterator[Value]:
         graph = self.graph
-        for node, layout in self.layouts.items():
-            if layout.is_partial:
+        for node, way in self.ways.items():
+            if way.is_partial:
                 yield node.results[0]
-            for value, own in zip(node.operands, layout.operands, strict=True):
+            for value, own in zip(node.operands, way.operands, strict=True):
                 is_activation = is_float(value) and graph.depends_on_batch(value)
                 if is_activation and (own is None or self._split_at(graph.producer(value)) != own):
                     yield value
-            for value, own in zip(node.results, layout.results, strict=True):
+            for value, own in zip(node.results, way.results, strict=True):
                 readers = graph.readers(value) if own and graph.depends_on_batch(value) else []
                 if any(self._split_at(reader) != own for reader in readers):
                     yield value
 
     def _split_at(self, port: Port) -> Split | None:
-        return self.layouts[port.node].at(port) if port.node in self.layouts else None
+        return self.ways[port.node].at(port) if port.node in self.ways else None

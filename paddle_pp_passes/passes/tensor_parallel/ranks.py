@@ -44,7 +44,7 @@ class Ranks:
     def part(self, whole: Value, split: Split) -> Value:
         """Of a value that has passed `share`, or that needs no gradient."""
         size = whole.shape[split.axis]
-        if size == FREE or split.segments:
+        if size == FREE or split.sections:
             own = _run(self._by_rank(whole, split), 0, self.rank, 1).squeeze(0)
             return self._typed(own, whole, split)
         length = split.local_shape(whole.shape, self.degree)[split.axis]
@@ -59,8 +59,8 @@ class Ranks:
         own_row = None if shared else self.rank
         stacked = collectives.all_gather(part.unsqueeze(0), self.ring, self.degree, own_row)
         stacked = _like(part, stacked)
-        if split.segments:
-            runs = [each // self.degree for each in split.segments]
+        if split.sections:
+            runs = [each // self.degree for each in split.sections]
             stacked = _unflatten(stacked, axis + 1, [-1, sum(runs)])
             stacked = _move(stacked, 0, axis + 1)
             pieces = _pieces(stacked, runs, axis + 2)
@@ -79,16 +79,16 @@ class Ranks:
     def _by_rank(self, whole: Value, split: Split) -> Value:
         """Every rank's part, along a new first axis."""
         axis = split.axis
-        if not split.segments:
+        if not split.sections:
             if all(size == 1 for size in whole.shape[:axis]):
                 sizes = [self.degree, *whole.shape[:axis], -1]
                 return _unflatten(whole, 0, sizes, replaces=axis + 1)
             return _move(_unflatten(whole, axis, [self.degree, -1]), axis, 0)
-        rows = _unflatten(whole, axis, [-1, sum(split.segments)])
-        pieces = _pieces(rows, split.segments, axis + 1)
+        rows = _unflatten(whole, axis, [-1, sum(split.sections)])
+        pieces = _pieces(rows, split.sections, axis + 1)
         runs = [
             _unflatten(piece, axis + 1, [self.degree, size // self.degree])
-            for piece, size in zip(pieces, split.segments, strict=True)
+            for piece, size in zip(pieces, split.sections, strict=True)
         ]
         return _move(_concat(runs, axis + 2), axis + 1, 0).flatten(axis + 1, axis + 2)
 

@@ -1,4 +1,4 @@
-"""Turning the whole program into one rank's, given the layout of each op that runs split."""
+"""Turning the whole program into one rank's, given the way in which each op runs split."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from paddle_pp_passes.ir.values import FREE, Operation, Value, ValueId, is_float
 from paddle_pp_passes.passes.graph import seed_dropout
 from paddle_pp_passes.passes.tensor_parallel import vocabulary
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
-from paddle_pp_passes.passes.tensor_parallel.layouts import (
+from paddle_pp_passes.passes.tensor_parallel.op_splits import (
     LOOKUP,
     LOSS,
-    Layout,
+    OpSplit,
     piece_ranges,
 )
 from paddle_pp_passes.passes.tensor_parallel.ranks import Ranks
@@ -32,7 +32,7 @@ class Rewriter:
         self,
         graph: Graph,
         ranks: Ranks,
-        layouts: Mapping[Node, Layout],
+        ways: Mapping[Node, OpSplit],
         scattered: Mapping[Node, Split],
         blocks: Sequence[str],
     ) -> None:
@@ -42,10 +42,10 @@ class Rewriter:
         self.gathers: dict[Node, None] = {}
         """The ops, other than columns, for which a split value is gathered."""
         self.partial_gradients = frozenset(
-            str(node.key) for node in graph.nodes if _is_read_only_by_parts(graph, node, layouts)
+            str(node.key) for node in graph.nodes if _is_read_only_by_parts(graph, node, ways)
         )
         """The whole weights whose gradients on the ranks are terms, to be summed once a step."""
-        self._graph, self._ranks, self._layouts, self._scattered = graph, ranks, layouts, scattered
+        self._graph, self._ranks, self._ways, self._scattered = graph, ranks, ways, scattered
         self._blocks = set(blocks)
         # By the id of a value of the whole program: what stands for it, and how that is split.
         self._own: dict[ValueId, tuple[Value, Split | None]] = {}
@@ -56,8 +56,8 @@ class Rewriter:
 
     def run(self) -> None:
         for node in self._graph.nodes:
-            if node in self._layouts:
-                self._split(node, self._layouts[node])
+            if node in self._ways:
+                self._split(node, self._ways[node])
             elif node.stem in SHAPE_OPS:
                 self._measure(node)
             else:
@@ -72,43 +72,43 @@ class Rewriter:
             wholes = {value_id(v): self._read(node, v, None, by_part=False) for v in changed}
             builder.redirect(node.op, wholes)
 
-    def _split(self, node: Node, layout: Layout) -> None:
+    def _split(self, node: Node, way: OpSplit) -> None:
         op, sizes, ranks = node.op, self._graph.sizes, self._ranks
         with builder.inserting(Label.of(op), before=op):
-            local_sizes = self._local_sizes(node, layout)
+            local_sizes = self._local_sizes(node, way)
         operands = [
             self._read(node, value, split, by_part=True) if value.initialized() else value
-            for value, split in zip(node.operands, layout.operands, strict=True)
+            for value, split in zip(node.operands, way.operands, strict=True)
         ]
-        labelled = axes_of(op) if layout.is_partial else None
+        labelled = axes_of(op) if way.is_partial else None
         with builder.inserting(Label.of(op), before=op):
-            if node.stem == LOSS and layout.results[1] is None:
+            if node.stem == LOSS and way.results[1] is None:
                 size, ignored = sizes.declared(node.operands[0])[-1], op.attrs()["ignore_index"]
                 losses = vocabulary.cross_entropy(ranks, operands[0], operands[1], size, ignored)
                 self._stand_in(node.results[1], losses, None)
                 return
-            if node.stem == LOOKUP and layout.is_partial:
+            if node.stem == LOOKUP and way.is_partial:
                 size, padding = sizes.declared(node.operands[1])[0], op.attrs()["padding_idx"]
                 term = vocabulary.lookup(ranks, operands[0], operands[1], size, padding)
                 self._sum(node, term)
                 return
             if labelled and labelled.addend is not None:
                 operands[labelled.addend] = self._share_of(operands[labelled.addend])
-            if layout.is_partial and node.stem == "add":
+            if way.is_partial and node.stem == "add":
                 operands = [
                     v if value_id(v) in self._terms else self._share_of(v) for v in operands
                 ]
             _set_operands(op, operands)
             for slot, value in local_sizes.items():
                 op.operand(slot).set_source(value)
-            self._retype_results(node, layout)
-        if node.traits.is_random and any(layout.results):
+            self._retype_results(node, way)
+        if node.traits.is_random and any(way.results):
             seed_dropout.note_split(op, ranks.rank, ranks.degree)
-        if layout.defers_sum or not (layout.is_partial or any(layout.operands + layout.results)):
+        if way.defers_sum or not (way.is_partial or any(way.operands + way.results)):
             self._bypassing.update(value_id(each) for each in node.results if each.initialized())
-        if layout.defers_sum:
+        if way.defers_sum:
             self._terms.add(value_id(node.results[0]))
-        elif layout.is_partial:
+        elif way.is_partial:
             with builder.inserting(Label.of(op), after=op):
                 term = node.results[0]
                 self._sum(node, self._share_of(term) if labelled and labelled.averages else term)
@@ -126,8 +126,8 @@ class Rewriter:
         value.stop_gradient = original.stop_gradient
         self._own[value_id(original)] = value, split
 
-    def _retype_results(self, node: Node, layout: Layout) -> None:
-        for value, split in zip(node.results, layout.results, strict=True):
+    def _retype_results(self, node: Node, way: OpSplit) -> None:
+        for value, split in zip(node.results, way.results, strict=True):
             if split:
                 shape = split.local_shape(self._graph.sizes.declared(value), self._ranks.degree)
                 builder.reshape_type(value, shape)
@@ -135,16 +135,16 @@ class Rewriter:
         for vector in (each for each in ops.outputs(node.op) if each.is_combine()):
             builder.retype_vector(vector, vector.all_used_ops()[0].results())
 
-    def _local_sizes(self, node: Node, layout: Layout) -> dict[int, Value]:
+    def _local_sizes(self, node: Node, way: OpSplit) -> dict[int, Value]:
         """New values for the operands that count along the split axis."""
-        split, degree, sizes = layout.results[0], self._ranks.degree, self._graph.sizes
+        split, degree, sizes = way.results[0], self._ranks.degree, self._graph.sizes
         if split is None:
             return {}
         if node.stem in ("reshape", "expand"):
             return {1: self._local_target(node, split)}
         if node.stem == "split" and (ranges := piece_ranges(self._graph, node, split.axis)):
             return {1: _integers([(stop - start) // degree for start, stop in ranges])}
-        if node.stem == "slice" and (whole := layout.operands[0]):
+        if node.stem == "slice" and (whole := way.operands[0]):
             cut = named_axes(node.op, "axes", len(node.operands[0].shape)) or []
             if whole.axis in cut:
                 bounds = [sizes.bounds(node.op, axis) or (0, 0) for axis in cut]
@@ -224,7 +224,7 @@ class Rewriter:
         shared = shared and graph.producer(original).node.key not in self.partial_gradients
         if split == wanted and (split or not shared):
             return value
-        is_bypass = by_part and not any(self._layouts[node].operands)
+        is_bypass = by_part and not any(self._ways[node].operands)
         if split and not is_bypass and not (by_part and node.factor is not None and wanted is None):
             self.gathers[node] = None
         block = next((name for name in labels.ancestors(node.op) if name in self._blocks), None)
@@ -257,9 +257,9 @@ def _is_narrowed(op: Operation) -> bool:
     return traits_of(op).precision is Precision.NARROW and not labels.keeps_precision(op)
 
 
-def _is_read_only_by_parts(graph: Graph, node: Node, layouts: Mapping[Node, Layout]) -> bool:
+def _is_read_only_by_parts(graph: Graph, node: Node, ways: Mapping[Node, OpSplit]) -> bool:
     readers: list[Port] = graph.readers(node.results[0]) if node.key else []
-    return bool(readers) and node not in layouts and all(p.node in layouts for p in readers)
+    return bool(readers) and node not in ways and all(p.node in ways for p in readers)
 
 
 def _set_operands(op: Operation, operands: list[Value]) -> None:

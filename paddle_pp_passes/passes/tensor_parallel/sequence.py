@@ -12,14 +12,14 @@ from paddle_pp_passes.ir.sizes import FeedAxis, shifted_axis
 from paddle_pp_passes.ir.traits import Family
 from paddle_pp_passes.ir.values import Value, ValueId, value_id
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
-from paddle_pp_passes.passes.tensor_parallel.layouts import Layout, Obstacle, follow
+from paddle_pp_passes.passes.tensor_parallel.op_splits import Obstacle, OpSplit, follow
 
 
 class SequenceSplit:
     """A row's terms are summed into slices of the sequence, which later ops keep while they can."""
 
-    def __init__(self, graph: Graph, taken: Mapping[Node, Layout]) -> None:
-        self.layouts: dict[Node, Layout] = {}
+    def __init__(self, graph: Graph, taken: Mapping[Node, OpSplit]) -> None:
+        self.ways: dict[Node, OpSplit] = {}
         self.scattered: dict[Node, Split] = {}
         """For the rows: how the sum of their terms is split."""
         self.free_lengths: set[tuple[FeedAxis, int]] = set()
@@ -69,8 +69,8 @@ class SequenceSplit:
         for slot, value in enumerate(node.operands):
             if value.initialized() and (split := self._splits.get(value_id(value))):
                 with suppress(Obstacle):
-                    layout = follow(self._graph, Port(node, False, slot), split)
-                    self.layouts[node] = layout
-                    results = zip(node.results, layout.results, strict=True)
+                    way = follow(self._graph, Port(node, False, slot), split)
+                    self.ways[node] = way
+                    results = zip(node.results, way.results, strict=True)
                     self._splits |= {value_id(result): own for result, own in results if own}
                     return

@@ -18,12 +18,12 @@ from paddle_pp_passes.passes.tensor_parallel.bypasses import with_bypasses
 from paddle_pp_passes.passes.tensor_parallel.choice import Choice
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node
 from paddle_pp_passes.passes.tensor_parallel.groups import style_of
-from paddle_pp_passes.passes.tensor_parallel.layouts import LOOKUP
-from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL, TensorParallelism
+from paddle_pp_passes.passes.tensor_parallel.op_splits import LOOKUP
 from paddle_pp_passes.passes.tensor_parallel.patterns import styles_by_weight
 from paddle_pp_passes.passes.tensor_parallel.ranks import Ranks
 from paddle_pp_passes.passes.tensor_parallel.rewrite import Rewriter
 from paddle_pp_passes.passes.tensor_parallel.sequence import SequenceSplit
+from paddle_pp_passes.passes.tensor_parallel.summary import TENSOR_PARALLEL, TensorParallelism
 
 _MOST_REASONS = 5
 
@@ -71,12 +71,12 @@ def split_over(
         placement = weight.placement.with_split(axis, split)
         unit.states[key] = replace(weight, type=local, span=(0, local.numel), placement=placement)
 
-    layouts = with_bypasses(graph, choice.layouts)
-    sequence = SequenceSplit(graph, layouts) if with_sequence else None
+    ways = with_bypasses(graph, choice.ways)
+    sequence = SequenceSplit(graph, ways) if with_sequence else None
     rewriter = Rewriter(
         graph,
         Ranks(axis.size, unit.index(axis), unit.rings.over(axis).id),
-        layouts | (sequence.layouts if sequence else {}),
+        ways | (sequence.ways if sequence else {}),
         sequence.scattered if sequence else {},
         unit.model.block_names(),
     )
@@ -134,7 +134,7 @@ def _reasons_for_whole(
     matrices = {
         node.key: node
         for node in graph.nodes
-        if node.key and node not in choice.layouts and len(node.results[0].shape) > 1
+        if node.key and node not in choice.ways and len(node.results[0].shape) > 1
     }
 
     def reason(key: str) -> str:
@@ -158,7 +158,7 @@ def _describe_splits(
     styles = {
         key: style
         for node in graph.projections()
-        if (style := style_of(node, choice.layouts.get(node))) != "whole"
+        if (style := style_of(node, choice.ways.get(node))) != "whole"
         for key in graph.weights_of(node)
     }
     styles, described = unit.repeats.spread_keys(styles), {}
@@ -166,8 +166,8 @@ def _describe_splits(
         if split := splits.get(key):
             size, degree = weight.type.shape[split.axis], graph.degree
             details = [styles.get(key), f"axis {split.axis}"]
-            if split.segments:
-                details.append(f"in segments of {', '.join(map(str, split.segments))}")
+            if split.sections:
+                details.append(f"in sections of {', '.join(map(str, split.sections))}")
             if size % degree:
                 details.append(f"padded from {size} to {size + -size % degree}")
             described[key] = ", ".join(filter(None, details))

@@ -10,7 +10,7 @@ import numpy as np
 
 from paddle_pp_passes.training.data.packing import fill_rows
 
-Rows = list[list[int]]
+RowIndices = list[list[int]]
 """A micro-batch: for each of its rows, the indices of the samples in it."""
 
 
@@ -29,7 +29,7 @@ class Arrangement(Enum):
 
 def share_out(
     lengths: Sequence[int], arrangement: Arrangement, count: int, rows: int, width: int
-) -> list[Rows]:
+) -> list[RowIndices]:
     """`count` micro-batches of at most `rows` × `width` tokens, the fullest first."""
     if arrangement is Arrangement.ONE_ROW:
         return [[row] if row else [] for row in _evenly(lengths, count, rows * width)]
@@ -44,12 +44,12 @@ def share_out(
     return sorted(found, key=lambda each: -tokens_in(each, lengths))
 
 
-def tokens_in(rows: Rows, lengths: Sequence[int]) -> int:
+def tokens_in(rows: RowIndices, lengths: Sequence[int]) -> int:
     """With the padding."""
     return len(rows) * max((sum(lengths[index] for index in row) for row in rows), default=0)
 
 
-def _evenly(lengths: Sequence[int], count: int, most: int) -> Rows:
+def _evenly(lengths: Sequence[int], count: int, most: int) -> RowIndices:
     """The longest sample goes first, each to the emptiest row, which therefore has room for it."""
     heap: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(count)]
     for index in sorted(range(len(lengths)), key=lambda each: -lengths[each]):
@@ -59,7 +59,7 @@ def _evenly(lengths: Sequence[int], count: int, most: int) -> Rows:
     return [row for _, _, row in sorted(heap, reverse=True)]
 
 
-def own_share(microbatches: Sequence[Rows], replica: int, replicas: int) -> list[Rows]:
+def own_share(microbatches: Sequence[RowIndices], replica: int, replicas: int) -> list[RowIndices]:
     """Dealt to and fro, so that the replicas get about equally many tokens."""
     turns = [*range(replicas), *reversed(range(replicas))]
     return [each for n, each in enumerate(microbatches) if turns[n % len(turns)] == replica]

@@ -21,7 +21,7 @@ from paddle_pp_passes.training.data.messages import (
     with_function,
     wrapped,
 )
-from paddle_pp_passes.training.data.turns import MARK, Span
+from paddle_pp_passes.training.data.turns import MARK, TextSpan
 
 # A lone surrogate, which no checked record holds.
 _EDGE = "\udfff"
@@ -33,7 +33,7 @@ _THOUGHT_END = "</think>"
 
 class Rendered(NamedTuple):
     text: str
-    learned: list[Span]
+    learned: list[TextSpan]
 
 
 class ChatTemplate:
@@ -130,7 +130,7 @@ class ChatTemplate:
             text, [b for b in blocks if all(b[1] <= m[0] or m[1] <= b[0] for m in muted)]
         )
 
-    def _turn(self, conversation: Conversation, text: str, index: int) -> Span:
+    def _turn(self, conversation: Conversation, text: str, index: int) -> TextSpan:
         render = functools.partial(self._text, conversation)
         habits = self._habits_in(conversation)
         return turns.find_turn(render, conversation.messages, text, index, habits)

@@ -13,9 +13,9 @@ from paddle_pp_passes.training.data.blend import Blend, Joined
 from paddle_pp_passes.training.data.packing import PackedRows, SeparateDocuments
 from paddle_pp_passes.training.data.sources import open_files
 from paddle_pp_passes.training.data.stream import Arrays, Dataset, SampleStream, Source, as_arrays
-from paddle_pp_passes.training.data.templates import job_tokenizer
+from paddle_pp_passes.training.data.templates import configured_tokenizer
 from paddle_pp_passes.training.factories import call_factory
-from paddle_pp_passes.training.schema import DatasetSection, JobConfig
+from paddle_pp_passes.training.schema import DatasetSection, TrainingConfig
 
 Tell = Callable[[str], None]
 
@@ -23,7 +23,7 @@ _SPLIT_FOR_EVALUATION = (95.0, 5.0)
 
 
 @dataclass(frozen=True)
-class JobData:
+class TrainingData:
     train: SampleStream
     held_out: SampleStream | None
     tokens_per_sample: int | None
@@ -47,7 +47,7 @@ class JobData:
         return {"ignore_index": IGNORE_INDEX} if self.is_padded else {}
 
 
-def load_data(config: JobConfig) -> JobData:
+def load_data(config: TrainingConfig) -> TrainingData:
     """Open a job's training data and, if it evaluates, data that training never sees."""
     train, other = config.Data.Train.dataset, config.Data.Eval.dataset
     opened = {part: _open(config, section, part) for part, section in _sections(config).items()}
@@ -82,14 +82,14 @@ def load_data(config: JobConfig) -> JobData:
     is_padded = any(source.kind == "chats" for source in sources)
     is_padded |= config.Engine.counts_epochs and not has_factory  # the last batch is filled up
     tokens_per_sample = None if train.factory else config.sequence_length
-    return JobData(stream, held_out, tokens_per_sample, sources, identity, is_padded)
+    return TrainingData(stream, held_out, tokens_per_sample, sources, identity, is_padded)
 
 
-def _separated(config: JobConfig, source: Source) -> Source:
+def _separated(config: TrainingConfig, source: Source) -> Source:
     """Text fills its rows anyway, so packing only keeps its documents apart."""
     if source.kind not in ("documents", "tokenized"):
         return source
-    tokenizer = job_tokenizer(config)
+    tokenizer = configured_tokenizer(config)
     if not (tokenizer and tokenizer.exists) or (end := tokenizer.eos_id) is None:
         warning = (
             "packing: the documents in a row see each other, since no token is known to end one; "
@@ -100,7 +100,7 @@ def _separated(config: JobConfig, source: Source) -> Source:
 
 
 def _held_out(
-    config: JobConfig, sources: list[Source], split: tuple[float, ...] | None
+    config: TrainingConfig, sources: list[Source], split: tuple[float, ...] | None
 ) -> SampleStream:
     """Each sample is in it once, whatever the weight of its source."""
     split, streams = split or config.Data.Eval.dataset.split, []
@@ -116,31 +116,31 @@ def _held_out(
     return _concatenated(config, streams)
 
 
-def _stream(config: JobConfig, source: Source, part: range, number: int = 0) -> SampleStream:
+def _stream(config: TrainingConfig, source: Source, part: range, number: int = 0) -> SampleStream:
     """Sources of one size get orders of their own by their `number`."""
     listed = source.kind in ("text", "factory")
     return SampleStream(source.dataset, part, config.Global.seed + number, listed=listed)
 
 
-def _concatenated(config: JobConfig, streams: list[SampleStream]) -> SampleStream:
+def _concatenated(config: TrainingConfig, streams: list[SampleStream]) -> SampleStream:
     if len(streams) == 1:
         return streams[0]
     joined = Joined(streams)
     return SampleStream(joined, range(len(joined)), config.Global.seed, listed=False)
 
 
-def prepare_data(config: JobConfig, tell: Tell) -> None:
+def prepare_data(config: TrainingConfig, tell: Tell) -> None:
     """Check the job's files and fill the cache, while no time-out runs and no peer waits."""
     for part, section in _sections(config).items():
         if section.input_dir:
             _open(config, section, part, tell)
 
 
-def first_sample(config: JobConfig) -> Arrays:
+def first_sample(config: TrainingConfig) -> Arrays:
     return as_arrays(_open(config, config.Data.Train.dataset, "Train")[0].dataset[0])
 
 
-def _sections(config: JobConfig) -> dict[str, DatasetSection]:
+def _sections(config: TrainingConfig) -> dict[str, DatasetSection]:
     train, other = config.Data.Train.dataset, config.Data.Eval.dataset
     is_apart = _source(other) != _source(train) or train.split == (1, 0)
     if config.Engine.evaluates and any(_source(other)) and is_apart:
@@ -160,7 +160,7 @@ def _cut(count: int, split: tuple[float, ...]) -> tuple[range, range]:
 
 
 def _open(
-    config: JobConfig, section: DatasetSection, part: str, tell: Tell = lambda _: None
+    config: TrainingConfig, section: DatasetSection, part: str, tell: Tell = lambda _: None
 ) -> list[Source]:
     key = f"Data.{part}.dataset"
     if not section.factory:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
 
 
 class Steps:
     """By `max_steps`, a batch runs on into the next epoch. By epochs, it ends with its epoch."""
 
-    def __init__(self, config: JobConfig, epoch_length: int) -> None:
+    def __init__(self, config: TrainingConfig, epoch_length: int) -> None:
         self._engine = config.Engine
         self._batch = config.global_batch_size
         self._epoch = epoch_length

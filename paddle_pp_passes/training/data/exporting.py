@@ -10,7 +10,7 @@ from paddle_pp_passes.models.pretrained.files import GENERATION, TEMPLATES, json
 from paddle_pp_passes.models.pretrained.tokenizer import Tokenizer, describe_byte_tokenizer
 from paddle_pp_passes.training.data import templates
 from paddle_pp_passes.training.data.chat import ChatTemplate
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
 
 Warn = Callable[[str], object]
 
@@ -22,10 +22,10 @@ _BYTE_SETTINGS = {
 
 
 def text_files(
-    config: JobConfig, kind: str | None, description: Mapping[str, Any], warn: Warn
+    config: TrainingConfig, kind: str | None, description: Mapping[str, Any], warn: Warn
 ) -> dict[str, bytes]:
     """`kind` is that of the training data, and `description` the export's config.json."""
-    tokenizer, dataset = templates.job_tokenizer(config), config.Data.Train.dataset
+    tokenizer, dataset = templates.configured_tokenizer(config), config.Data.Train.dataset
     files: dict[str, bytes] = {}
     generation = {key: description[key] for key in _SPECIAL_IDS if description.get(key) is not None}
     if tokenizer and config.Model.tokenizer:

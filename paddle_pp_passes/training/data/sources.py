@@ -16,7 +16,7 @@ from paddle_pp_passes.training.data import templates, tokenized
 from paddle_pp_passes.training.data.samples import Conversations, TokenWindows
 from paddle_pp_passes.training.data.stream import Source
 from paddle_pp_passes.training.data.tokenizing import Summary, Tokenizing
-from paddle_pp_passes.training.schema import DatasetSection, JobConfig
+from paddle_pp_passes.training.schema import DatasetSection, TrainingConfig
 
 _FILE_MANAGER_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 # So many tokens of a corpus are checked at once, and the others as they are read.
@@ -24,7 +24,7 @@ _TOKENS_CHECKED_FIRST = 2**21
 
 
 def open_files(
-    config: JobConfig, section: DatasetSection, name: str, tell: Callable[[str], None]
+    config: TrainingConfig, section: DatasetSection, name: str, tell: Callable[[str], None]
 ) -> Source:
     """`name` is one of the paths, or empty. `tell` is called before work that may take long."""
     path = Path(name).expanduser() if name else None
@@ -57,7 +57,9 @@ def files_in(path: Path) -> Iterator[Path]:
             yield from files_in(entry)
 
 
-def _open_tokenized(config: JobConfig, corpora: dict[Path, Path], others: list[Path]) -> Source:
+def _open_tokenized(
+    config: TrainingConfig, corpora: dict[Path, Path], others: list[Path]
+) -> Source:
     arrays = {str(file): tokenized.map_tokens(file, index) for file, index in corpora.items()}
     windows = _windows(config, arrays)
     checksum = 0
@@ -75,14 +77,14 @@ def _open_tokenized(config: JobConfig, corpora: dict[Path, Path], others: list[P
 
 
 def _open_text(
-    config: JobConfig,
+    config: TrainingConfig,
     section: DatasetSection,
     path: Path | None,
     files: list[Path],
     tell: Callable[[str], None],
 ) -> Source:
     name, length = str(path or "the built-in text"), config.sequence_length
-    train, tokenizer = config.Data.Train.dataset, templates.job_tokenizer(config)
+    train, tokenizer = config.Data.Train.dataset, templates.configured_tokenizer(config)
     given = section.chat_template or train.chat_template
     drops_long = (section.too_long or train.too_long) == "drop"
     tokens, ends, summary = Tokenizing(
@@ -124,7 +126,7 @@ def _open_text(
 
 
 def _check_vocabulary(
-    config: JobConfig, name: str, summary: Summary, tokenizer: Tokenizer | None
+    config: TrainingConfig, name: str, summary: Summary, tokenizer: Tokenizer | None
 ) -> None:
     if summary.largest_token < (limit := _vocab_size(config) or math.inf):
         return
@@ -140,13 +142,13 @@ def _check_vocabulary(
     )
 
 
-def _vocab_size(config: JobConfig) -> int | None:
+def _vocab_size(config: TrainingConfig) -> int | None:
     if config.Model.pretrained:
         return Pretrained(config.Model.pretrained).vocab_size
     return config.padded_vocab_size if config.Model.is_sized_by_keys else None
 
 
-def _windows(config: JobConfig, arrays: dict[str, np.ndarray]) -> TokenWindows:
+def _windows(config: TrainingConfig, arrays: dict[str, np.ndarray]) -> TokenWindows:
     length, vocab_size = config.sequence_length, _vocab_size(config)
     if not (windows := TokenWindows(arrays, length, vocab_size)):
         name = max(arrays, key=lambda name: len(arrays[name]))

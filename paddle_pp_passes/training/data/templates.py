@@ -7,7 +7,7 @@ from pathlib import Path
 from paddle_pp_passes.errors import DataError
 from paddle_pp_passes.models.pretrained.tokenizer import Tokenizer
 from paddle_pp_passes.training.data.texts import read_pieces
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
 
 BYTES = "bytes"
 
@@ -43,7 +43,7 @@ _NAMED = {
 NAMES = tuple(_NAMED)
 
 
-def job_tokenizer(config: JobConfig) -> Tokenizer | None:
+def configured_tokenizer(config: TrainingConfig) -> Tokenizer | None:
     """None for UTF-8 bytes."""
     name = config.Model.tokenizer or config.Model.pretrained
     if not name or config.Model.tokenizer == BYTES:

@@ -16,7 +16,7 @@ from paddle_pp_passes.training.data.messages import Message, function, with_func
 
 Render = Callable[[list[Message], bool], str]
 """Takes the messages, and whether to add the generation prompt."""
-Span = tuple[int, int]
+TextSpan = tuple[int, int]
 
 # Plain letters, which no filter of a template escapes.
 MARK = "zqxjmark"
@@ -71,7 +71,7 @@ def find_habits(render: Render, bos: str, eos: str) -> Habits:
 
 def find_turn(
     render: Render, messages: list[Message], text: str, index: int, habits: Habits
-) -> Span:
+) -> TextSpan:
     """`text` is the whole conversation."""
 
     def parted(part: list[Message], at: int, prompt: bool) -> tuple[str, str]:

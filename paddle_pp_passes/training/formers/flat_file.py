@@ -9,7 +9,7 @@ from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.training.formers import other_keys
 from paddle_pp_passes.training.formers.arguments import OLDER_NAMES, TrainerArguments, spellings
 from paddle_pp_passes.training.formers.translation import KEYS, our_keys, overruled_keys
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
 from paddle_pp_passes.training.unused_keys import Unused
 from paddle_pp_passes.training.validation import OWN_KEYS, validate
 from paddle_pp_passes.yaml_files import Document
@@ -76,7 +76,7 @@ class FlatFile:
         document.origins |= self._origins
         return document
 
-    def require_data(self, config: JobConfig) -> None:
+    def require_data(self, config: TrainingConfig) -> None:
         """Without a path, a job of ours would learn the built-in text, or hold some of it out."""
         train, held_out = config.Data.Train.dataset, config.Data.Eval.dataset
         is_corpus = self.arguments.dataset_type == "pretrain"

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from paddle_pp_passes.training.config import JobConfig, JobFile
+from paddle_pp_passes.training.config import ConfigFile, TrainingConfig
 from paddle_pp_passes.training.formers.flat_file import FlatFile
 from paddle_pp_passes.yaml_files import Document, dump_yaml
 
@@ -15,14 +15,14 @@ from paddle_pp_passes.yaml_files import Document, dump_yaml
 _BATCH_KEYS = ("Global.global_batch_size", "Global.local_batch_size", "Engine.accumulate_steps")
 
 
-def with_layout(flat: FlatFile, config: JobConfig) -> tuple[str, list[str]]:
+def with_layout(flat: FlatFile, config: TrainingConfig) -> tuple[str, list[str]]:
     """The text of `flat` with the layout of `config`, and a line for each thing that it lacks."""
     changes = {flat.spelling(name): value for name, value in _layout(flat, config).items()}
     values = {key: value for key, value in (flat.values | changes).items() if value is not None}
     return dump_yaml(values), [*_beyond_their_runtime(config), *_beyond_their_keys(values, config)]
 
 
-def _layout(flat: FlatFile, config: JobConfig) -> dict[str, Any]:
+def _layout(flat: FlatFile, config: TrainingConfig) -> dict[str, Any]:
     """None removes a key."""
     options = config.pipeline_options()
     stage, granularity = options.effective_sharding_stage, options.recompute_granularity
@@ -50,7 +50,7 @@ def _layout(flat: FlatFile, config: JobConfig) -> dict[str, Any]:
     return values
 
 
-def _beyond_their_runtime(config: JobConfig) -> Iterator[str]:
+def _beyond_their_runtime(config: TrainingConfig) -> Iterator[str]:
     options = config.pipeline_options()
     if options.pp_degree > 1:
         yield "the schedule: PaddleFormers runs its own, with another step time and memory"
@@ -60,9 +60,9 @@ def _beyond_their_runtime(config: JobConfig) -> Iterator[str]:
         yield "no_recompute_layers: most of PaddleFormers' models ignore it, and recompute all"
 
 
-def _beyond_their_keys(values: dict[str, Any], config: JobConfig) -> Iterator[str]:
+def _beyond_their_keys(values: dict[str, Any], config: TrainingConfig) -> Iterator[str]:
     """Found by reading the new file, so that nothing is lost in silence."""
-    written = JobFile(Document(values, dict.fromkeys(values, "the new file")))
+    written = ConfigFile(Document(values, dict.fromkeys(values, "the new file")))
     found = _settings(written.config(warn=lambda _: None))
     for key, value in _settings(config).items():
         if found.get(key) != value and key not in _BATCH_KEYS:
@@ -70,7 +70,7 @@ def _beyond_their_keys(values: dict[str, Any], config: JobConfig) -> Iterator[st
             yield f"-o {shlex.quote(f'{key}={text}')}"
 
 
-def _settings(config: JobConfig) -> dict[str, Any]:
+def _settings(config: TrainingConfig) -> dict[str, Any]:
     settings = config.settings()
     if not config.pipeline_options().effective_sharding_stage:
         return {key: value for key, value in settings.items() if ".sharding." not in key}

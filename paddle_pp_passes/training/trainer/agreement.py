@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from paddle_pp_passes.errors import ConfigError, Error
 from paddle_pp_passes.runtime.paddle_version import require_paddle
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
 
 if TYPE_CHECKING:
     from paddle_pp_passes.runtime.transport.peers import Peers
@@ -29,7 +29,7 @@ _MAY_DIFFER = (
 )
 
 
-def check_same_job(config: JobConfig, facts: Mapping[str, Any]) -> Peers:
+def check_same_config(config: TrainingConfig, facts: Mapping[str, Any]) -> Peers:
     """Meet the other ranks. Raises on all of them if their configs or their `facts` differ."""
     from paddle_pp_passes.runtime.transport.peers import Peers
 
@@ -45,7 +45,7 @@ def check_same_job(config: JobConfig, facts: Mapping[str, Any]) -> Peers:
 
 @contextlib.contextmanager
 def telling_other_machines() -> Iterator[None]:
-    """Pass an error of this block to the ranks that wait in `check_same_job`.
+    """Pass an error of this block to the ranks that wait in `check_same_config`.
 
     Paddle's launcher ends only its own machine's ranks when one of them fails.
     """

@@ -24,7 +24,7 @@ def check_batch_fits(stacked_samples: Arrays, batch_size: int) -> None:
     _check(needed, f"a batch of {batch_size} samples needs", "lower the batch size")
 
 
-def check_job_fits(estimate: Callable[[], MemoryReport], options: PipelineOptions) -> list[str]:
+def check_fits(estimate: Callable[[], MemoryReport], options: PipelineOptions) -> list[str]:
     """Refuse a job whose tensors alone are too large. Returns the warnings about the rest."""
     try:
         report = estimate()

@@ -13,35 +13,40 @@ from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend.signature import BoundedSpec
 from paddle_pp_passes.models.registry import IGNORE_INDEX
 from paddle_pp_passes.pipeline import Pipeline
-from paddle_pp_passes.training.data.datasets import JobData
+from paddle_pp_passes.training.data.datasets import TrainingData
 from paddle_pp_passes.training.data.stream import Arrays, SampleStream
-from paddle_pp_passes.training.job import TrainingSetup
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
+from paddle_pp_passes.training.setup import TrainingSetup
 from paddle_pp_passes.training.trainer.row_feeding import RowFeeder
 from paddle_pp_passes.training.trainer.vocabulary import require_tokenizer
 
 
 def feeder_for(
-    config: JobConfig, data: JobData, job: TrainingSetup, start: int = 0, **options: Any
+    config: TrainingConfig, data: TrainingData, setup: TrainingSetup, start: int = 0, **options: Any
 ) -> Feeder | RowFeeder:
     """It compiles the job's pipeline, with these further options."""
-    require_tokenizer(config, job.model, data)
-    if job.rows:
-        return RowFeeder(config, data, job, job.rows, **options)
+    require_tokenizer(config, setup.model, data)
+    if setup.rows:
+        return RowFeeder(config, data, setup, setup.rows, **options)
     section = config.Data.Train.dataset
     if section.packing and (section.factory or config.Model.input_spec):
         raise ConfigError(
             "Data.Train.dataset.packing lays out the conversations of input_dir, so it takes "
             "neither a dataset factory nor Model.input_spec; remove one or the other"
         )
-    return Feeder(config, data, job, start, **options)
+    return Feeder(config, data, setup, start, **options)
 
 
 class Feeder:
     """A batch is the `count` samples from `position` on, for all replicas together."""
 
     def __init__(
-        self, config: JobConfig, data: JobData, job: TrainingSetup, start: int, **options: Any
+        self,
+        config: TrainingConfig,
+        data: TrainingData,
+        setup: TrainingSetup,
+        start: int,
+        **options: Any,
     ) -> None:
         """`start` is the position of the first step."""
         self._config, self._data = config, data
@@ -50,9 +55,9 @@ class Feeder:
         epoch = data.train.epoch_length
         is_uneven = bool(epoch % self._size or start % epoch % self._size)
         self._has_free_axis = config.Engine.counts_epochs and is_uneven and not data.is_padded
-        spec = _with_free_batch(job.input_spec) if self._has_free_axis else job.input_spec
-        options = job.keywords | data.options | options
-        self.pipe = Pipeline(job.model, job.optimizer, spec, **options)
+        spec = _with_free_batch(setup.input_spec) if self._has_free_axis else setup.input_spec
+        options = setup.keywords | data.options | options
+        self.pipe = Pipeline(setup.model, setup.optimizer, spec, **options)
 
     def estimate_memory(self) -> MemoryReport:
         return self.pipe.estimate_memory()

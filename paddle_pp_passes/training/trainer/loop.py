@@ -24,10 +24,10 @@ from paddle_pp_passes.training.config import update_config
 from paddle_pp_passes.training.data.datasets import load_data
 from paddle_pp_passes.training.data.epochs import Steps
 from paddle_pp_passes.training.data.stream import SampleStream
-from paddle_pp_passes.training.job import build_job
 from paddle_pp_passes.training.output import OutputFolder
+from paddle_pp_passes.training.setup import build_setup
 from paddle_pp_passes.training.trainer import capacity, resume
-from paddle_pp_passes.training.trainer.agreement import check_same_job, telling_other_machines
+from paddle_pp_passes.training.trainer.agreement import check_same_config, telling_other_machines
 from paddle_pp_passes.training.trainer.dashboards import Dashboards
 from paddle_pp_passes.training.trainer.feeding import feeder_for
 from paddle_pp_passes.training.trainer.request import RunRequest
@@ -72,8 +72,10 @@ class _Trainer:
             self._steps = Steps(config, data.train.epoch_length)
             self._last = self._steps.last(*start)
             # The learning rate's schedule spans the run, whose length the data may decide.
-            self._job = job = build_job(update_config(config, {"Engine.max_steps": self._last}))
-            self._description = resume.describe_job(config, job.model, data)
+            self._setup = setup = build_setup(
+                update_config(config, {"Engine.max_steps": self._last})
+            )
+            self._description = resume.describe_setup(config, setup.model, data)
             warnings = [warning for source in data.sources for warning in source.warnings]
             if checkpoint:
                 warnings += resume.check_resume(checkpoint, config, self._description)
@@ -83,14 +85,14 @@ class _Trainer:
             "--trace": request.trace is not None,
             "the checksum of the first batch": [zlib.crc32(a.tobytes()) for a in first_samples],
         }
-        self._peers = check_same_job(config, facts)
+        self._peers = check_same_config(config, facts)
         for warning in warnings:
             self._announce("warning", text=warning)
         report({"kind": "status", "text": "compiling"})
         is_timed = request.trace is not None
-        self._feeder = feeder_for(config, data, job, start[1], record_times=is_timed)
+        self._feeder = feeder_for(config, data, setup, start[1], record_times=is_timed)
         self._pipe = self._feeder.pipe
-        for warning in capacity.check_job_fits(self._feeder.estimate_memory, job.options):
+        for warning in capacity.check_fits(self._feeder.estimate_memory, setup.options):
             self._announce("warning", text=warning)
 
     def run(self) -> None:
@@ -98,7 +100,7 @@ class _Trainer:
         start = self._steps_done
         if request.resume_from:
             self._pipe.load(request.resume_from)
-            self._job.lr_schedule.step(start)  # the job's schedule may have been changed
+            self._setup.lr_schedule.step(start)  # the job's schedule may have been changed
         self._announce("training", steps_done=start, last_step=self._last)
         baseline = {"eval_loss_before": self._evaluate(held_out)} if held_out and not start else {}
         with deferring_sigterm(engine.save_load.grace_seconds) as self._sigterm:
@@ -145,10 +147,10 @@ class _Trainer:
         self._device.take_peak_bytes()
         step, count = self._steps_done + 1, self._steps.samples_at(self._samples_seen)
         started = time.perf_counter()
-        learning_rate = self._job.lr_schedule()
+        learning_rate = self._setup.lr_schedule()
         loss = self._feeder.step(self._data.train, self._samples_seen, count)
         _check_finite(loss, "the loss", step)
-        self._job.lr_schedule.step()
+        self._setup.lr_schedule.step()
         seconds = time.perf_counter() - started
         tokens = self._data.tokens_at(self._samples_seen, count)
         self._steps_done = step

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from paddle_pp_passes.options import Options
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
 
 
 class RunRequest(Options):
     """A job with its folders decided, so that all ranks agree on them."""
 
-    config: JobConfig
+    config: TrainingConfig
     output: Path
     resume_from: Path | None
     trace: Path | None

@@ -13,10 +13,10 @@ import paddle
 from paddle_pp_passes.errors import CheckpointError, Error
 from paddle_pp_passes.models.pretrained import Pretrained
 from paddle_pp_passes.runtime.checkpoint.format import Checkpoint
-from paddle_pp_passes.training.data.datasets import JobData
-from paddle_pp_passes.training.job import built_in_model
-from paddle_pp_passes.training.output import stored_job
-from paddle_pp_passes.training.schema import DROPOUT_KEYS, JobConfig
+from paddle_pp_passes.training.data.datasets import TrainingData
+from paddle_pp_passes.training.output import stored_config
+from paddle_pp_passes.training.schema import DROPOUT_KEYS, TrainingConfig
+from paddle_pp_passes.training.setup import built_in_model
 
 # Settings of a built-in model that leave its function alone, or that show in its weights' shapes.
 _MAY_CHANGE = (
@@ -25,7 +25,9 @@ _MAY_CHANGE = (
 )
 
 
-def describe_job(config: JobConfig, model: paddle.nn.Layer, data: JobData) -> dict[str, Any]:
+def describe_setup(
+    config: TrainingConfig, model: paddle.nn.Layer, data: TrainingData
+) -> dict[str, Any]:
     """A checkpoint's `extra`, but for its position."""
     return {
         "job": config.to_dict(),
@@ -45,14 +47,14 @@ def position(checkpoint: Checkpoint) -> tuple[int, int]:
     return extra["step"], extra["samples"]
 
 
-def check_resume(checkpoint: Checkpoint, config: JobConfig, now: dict[str, Any]) -> list[str]:
-    """Refuse another model or optimizer, and return warnings. `now` is from `describe_job`."""
-    earlier = stored_job(checkpoint)
+def check_resume(checkpoint: Checkpoint, config: TrainingConfig, now: dict[str, Any]) -> list[str]:
+    """Refuse another model or optimizer, and return warnings. `now` is from `describe_setup`."""
+    earlier = stored_config(checkpoint)
     if earlier is None:
         return []
     then = checkpoint.manifest.extra if "job" in checkpoint.manifest.extra else {}
     check_model(checkpoint, now["model"])
-    theirs, ours = (job.Optimizer.name.removeprefix("Fused") for job in (earlier, config))
+    theirs, ours = (given.Optimizer.name.removeprefix("Fused") for given in (earlier, config))
     if theirs != ours:
         raise CheckpointError(
             f"{checkpoint.folder} is from another optimizer: {theirs}, not {ours}; set "
@@ -63,7 +65,7 @@ def check_resume(checkpoint: Checkpoint, config: JobConfig, now: dict[str, Any])
 
 def check_model(checkpoint: Checkpoint, ours: dict[str, Any]) -> None:
     """Refuse a checkpoint that says that its model had another `architecture`."""
-    extra, earlier = checkpoint.manifest.extra, stored_job(checkpoint)
+    extra, earlier = checkpoint.manifest.extra, stored_config(checkpoint)
     if earlier is None:
         return
     theirs = ("job" in extra and extra.get("model")) or _earlier_architecture(earlier)
@@ -75,7 +77,9 @@ def check_model(checkpoint: Checkpoint, ours: dict[str, Any]) -> None:
             )
 
 
-def _warnings(earlier: JobConfig, config: JobConfig, then: Any, now: Any) -> Iterator[str]:
+def _warnings(
+    earlier: TrainingConfig, config: TrainingConfig, then: Any, now: Any
+) -> Iterator[str]:
     if earlier.Global.seed != config.Global.seed:
         yield (
             f"the checkpoint's run had Global.seed {earlier.Global.seed}, not "
@@ -86,7 +90,7 @@ def _warnings(earlier: JobConfig, config: JobConfig, then: Any, now: Any) -> Ite
             f"the checkpoint's run had Model.args {earlier.Model.args}, not {config.Model.args}; "
             "make sure that they give the same model"
         )
-    old, new = (job.Data.Train.dataset for job in (earlier, config))
+    old, new = (given.Data.Train.dataset for given in (earlier, config))
     if then:
         before, after = then["identity"], now["identity"]
     else:
@@ -99,7 +103,7 @@ def _warnings(earlier: JobConfig, config: JobConfig, then: Any, now: Any) -> Ite
         )
 
 
-def architecture(config: JobConfig, model: paddle.nn.Layer) -> dict[str, Any]:
+def architecture(config: TrainingConfig, model: paddle.nn.Layer) -> dict[str, Any]:
     adapters = {"LoRA scale": config.Model.lora.scale} if config.Model.lora else {}
     if config.Model.factory:
         return {"factory": config.Model.factory} | adapters
@@ -107,11 +111,11 @@ def architecture(config: JobConfig, model: paddle.nn.Layer) -> dict[str, Any]:
     return dict(json.loads(json.dumps({"name": type(model).__name__, **settings}))) | adapters
 
 
-def _earlier_architecture(job: JobConfig) -> dict[str, Any]:
+def _earlier_architecture(given: TrainingConfig) -> dict[str, Any]:
     """For a checkpoint that has only the job file beside it."""
-    if job.Model.factory:
-        return {"factory": job.Model.factory}
+    if given.Model.factory:
+        return {"factory": given.Model.factory}
     with contextlib.suppress(Error), paddle.LazyGuard():  # a pretrained model may have moved
-        source = Pretrained(job.Model.pretrained) if job.Model.pretrained else None
-        return architecture(job, built_in_model(job, source))
+        source = Pretrained(given.Model.pretrained) if given.Model.pretrained else None
+        return architecture(given, built_in_model(given, source))
     return {}

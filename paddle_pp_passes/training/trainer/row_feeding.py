@@ -18,12 +18,12 @@ from paddle_pp_passes.pipeline import Pipeline
 from paddle_pp_passes.schedule.uneven import OrderSearch
 from paddle_pp_passes.training.data import batching
 from paddle_pp_passes.training.data.batching import Arrangement
-from paddle_pp_passes.training.data.datasets import JobData
+from paddle_pp_passes.training.data.datasets import TrainingData
 from paddle_pp_passes.training.data.packing import joined
 from paddle_pp_passes.training.data.stream import Arrays, SampleStream
-from paddle_pp_passes.training.job import TrainingSetup
 from paddle_pp_passes.training.rows import Microbatch, RowFormat
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.schema import TrainingConfig
+from paddle_pp_passes.training.setup import TrainingSetup
 from paddle_pp_passes.training.trainer.probing import Probe
 
 # Reading the weights makes even an empty micro-batch cost about as much as this many tokens.
@@ -34,13 +34,20 @@ class RowFeeder:
     """A batch is the `count` samples from `position` on, for all replicas together."""
 
     def __init__(
-        self, config: JobConfig, data: JobData, job: TrainingSetup, rows: RowFormat, **options: Any
+        self,
+        config: TrainingConfig,
+        data: TrainingData,
+        setup: TrainingSetup,
+        rows: RowFormat,
+        **options: Any,
     ) -> None:
-        self._rows, self._options = rows, job.options
-        self.pipe = Pipeline(job.model, job.optimizer, job.input_spec, **job.keywords | options)
+        self._rows, self._options = rows, setup.options
+        self.pipe = Pipeline(
+            setup.model, setup.optimizer, setup.input_spec, **setup.keywords | options
+        )
         self._order = OrderSearch(self.pipe._training.schedule)
         if config.Model.factory:
-            name, tokens = type(job.model).__name__, data.train.batch(0, 1)[0]
+            name, tokens = type(setup.model).__name__, data.train.batch(0, 1)[0]
             self._arrangement = self._probed(name, tokens, config.Data.Train.dataset.packing)
         elif rows.is_fixed or self._stores_scores():
             self._arrangement = Arrangement.SHARED_ROWS

@@ -5,14 +5,14 @@ from __future__ import annotations
 import paddle
 
 from paddle_pp_passes.errors import ConfigError
-from paddle_pp_passes.training.data.datasets import JobData
-from paddle_pp_passes.training.schema import JobConfig
+from paddle_pp_passes.training.data.datasets import TrainingData
+from paddle_pp_passes.training.schema import TrainingConfig
 
 # Bytes, and perhaps a few special tokens.
 _BYTE_VOCABULARIES = range(256, 273)
 
 
-def require_tokenizer(config: JobConfig, model: paddle.nn.Layer, data: JobData) -> None:
+def require_tokenizer(config: TrainingConfig, model: paddle.nn.Layer, data: TrainingData) -> None:
     has_text = any(each.kind not in ("factory", "tokenized") for each in data.sources)
     if config.Model.factory and not config.Model.tokenizer and has_text and _is_pretrained(model):
         raise ConfigError(

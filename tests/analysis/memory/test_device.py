@@ -18,7 +18,7 @@ from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.targets.cuda import footprint
 from paddle_pp_passes.targets.cuda.device import CUDADevice
 from paddle_pp_passes.targets.cuda.target import CUDA
-from paddle_pp_passes.training.trainer.capacity import check_job_fits
+from paddle_pp_passes.training.trainer.capacity import check_fits
 from tests.support import problems
 from tests.support.commands import ROOT
 from tests.support.gpus import TOOL, require_virtual_gpus
@@ -120,7 +120,7 @@ def test_a_memory_that_no_device_has_is_refused(memory, tmp_path):
 
 def test_training_is_refused_for_its_tensors_and_warned_of_the_rest(report):
     def check(memory, **changes):
-        return check_job_fits(lambda: replace(report, memory_bytes=memory, **changes), ON_GPU)
+        return check_fits(lambda: replace(report, memory_bytes=memory, **changes), ON_GPU)
 
     assert check(report.reserved_bytes) == check(None) == []
     assert "does not fit NVIDIA A100" in check(report.peak_bytes)[0]
@@ -134,14 +134,14 @@ def test_training_is_refused_for_its_tensors_and_warned_of_the_rest(report):
 
 def test_the_gpu_that_is_there_counts_and_not_its_stand_in(report, monkeypatch):
     monkeypatch.setattr(CUDADevice, "memory_bytes", lambda _: report.reserved_bytes)
-    assert check_job_fits(lambda: replace(report, memory_bytes=1024), ON_GPU) == []
+    assert check_fits(lambda: replace(report, memory_bytes=1024), ON_GPU) == []
     monkeypatch.setattr(CUDADevice, "memory_bytes", lambda _: 1024)
     with pytest.raises(MemoryLimitError, match="this machine's GPU"):
-        check_job_fits(lambda: report, ON_GPU)
+        check_fits(lambda: report, ON_GPU)
 
 
 def test_a_job_that_cannot_be_estimated_still_trains():
     def estimate():
         raise CompileError("no shape")
 
-    assert "not known: no shape" in check_job_fits(estimate, ON_GPU)[0]
+    assert "not known: no shape" in check_fits(estimate, ON_GPU)[0]

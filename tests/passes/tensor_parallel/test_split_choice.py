@@ -12,7 +12,7 @@ from paddle_pp_passes.ir.distributed import collectives, streams
 from paddle_pp_passes.ir.distributed.placement import Split
 from paddle_pp_passes.ir.values import type_of
 from paddle_pp_passes.models.gpt import GPT, GPTConfig
-from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
+from paddle_pp_passes.passes.tensor_parallel.summary import TENSOR_PARALLEL
 from paddle_pp_passes.report import listing
 from tests.support.llama import llama_problem
 from tests.support.placements import held_share, splits_of

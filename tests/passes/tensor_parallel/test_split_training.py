@@ -6,7 +6,7 @@ import paddle.nn.functional as F
 import pytest
 
 from paddle_pp_passes.ir import ops
-from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
+from paddle_pp_passes.passes.tensor_parallel.summary import TENSOR_PARALLEL
 from tests.support.gpus import no_host_waits
 from tests.support.llama import llama_problem
 from tests.support.problems import gpt_problem

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from paddle_pp_passes.passes.tensor_parallel.outcome import TENSOR_PARALLEL
 from paddle_pp_passes.passes.tensor_parallel.split_model import TensorParallel, split_over
+from paddle_pp_passes.passes.tensor_parallel.summary import TENSOR_PARALLEL
 from tests.passes.tensor_parallel.test_split_choice import chain
 from tests.passes.tensor_parallel.test_split_states import PACKED
 from tests.support.reference import (

@@ -9,7 +9,7 @@ import safetensors.paddle
 from paddle_pp_passes.errors import DataError
 from paddle_pp_passes.models.registry import NAMES
 from paddle_pp_passes.training.config import load_config
-from paddle_pp_passes.training.job import built_in_model
+from paddle_pp_passes.training.setup import built_in_model
 from tests.support.commands import metrics, run, tiny
 from tests.support.corpora import conversation, open_data, write_json_lines
 

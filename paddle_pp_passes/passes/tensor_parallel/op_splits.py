@@ -31,7 +31,7 @@ Known = Callable[[Value], Split | None]
 
 
 @dataclass(frozen=True)
-class Layout:
+class OpSplit:
     """How an op's slots lie on one mesh axis: the split of each, or None where it is replicated."""
 
     operands: tuple[Split | None, ...]
@@ -56,29 +56,29 @@ class Obstacle(Exception):
         return f"{self.node} {self.reason}"
 
 
-def follow(graph: Graph, port: Port, split: Split, known: Known = lambda _: None) -> Layout:
-    """The layout of an op in which `port` has this split. Raises an `Obstacle` if there is none."""
+def follow(graph: Graph, port: Port, split: Split, known: Known = lambda _: None) -> OpSplit:
+    """How an op runs if `port` has this split. Raises an `Obstacle` if it cannot."""
     node = port.node
     if node.key:
-        return Layout((), (split,))
+        return OpSplit((), (split,))
     if node.stem == LOOKUP and (port.is_result, port.slot, split) == (False, 1, Split(0)):
-        return Layout((None, split), (None,), is_partial=True)
+        return OpSplit((None, split), (None,), is_partial=True)
     if node.stem == LOSS and not port.is_result and _is_over_classes(graph, port, split):
-        return Layout((split, None), (None, None))
+        return OpSplit((split, None), (None, None))
 
     labelled = axes_of(node.op)
     if node.stem in RESHAPES and (port.is_result or port.slot == 0):
-        layout = _through_reshape(graph, port, split)
+        way = _through_reshape(graph, port, split)
     elif labelled is None:
         raise Obstacle(node, "has no rule for being split")
     elif (label := _label_at(labelled, port, split.axis)) is not None:
-        layout = _by_label(graph, port, split, labelled, label)
+        way = _by_label(graph, port, split, labelled, label)
     else:
-        layout = _along_axis(graph, port, split, known)
-    if layout.at(port) != split:
+        way = _along_axis(graph, port, split, known)
+    if way.at(port) != split:
         raise Obstacle(node, "takes pieces that lie on different ranks")
-    _check(graph, port, layout)
-    return layout
+    _check(graph, port, way)
+    return way
 
 
 def _is_over_classes(graph: Graph, port: Port, split: Split) -> bool:
@@ -89,24 +89,24 @@ def _is_over_classes(graph: Graph, port: Port, split: Split) -> bool:
     return bool(is_fixed and is_plain and not graph.readers(node.results[0]))
 
 
-def _check(graph: Graph, port: Port, layout: Layout) -> None:
+def _check(graph: Graph, port: Port, way: OpSplit) -> None:
     node = port.node
-    size = fixed(graph.sizes(port.value)[_split_at(layout, port).axis])
+    size = fixed(graph.sizes(port.value)[_split_at(way, port).axis])
     is_padded = size is not None and size % graph.degree
-    divides_by_whole = node.stem == "divide" and layout.operands[1] is None
-    if is_padded and (layout.is_partial or not (node.stem in _CARRY_PADDING or divides_by_whole)):
+    divides_by_whole = node.stem == "divide" and way.operands[1] is None
+    if is_padded and (way.is_partial or not (node.stem in _CARRY_PADDING or divides_by_whole)):
         raise indivisible(graph, node, size)
-    for slot, (value, split) in enumerate(zip(node.results, layout.results, strict=True)):
+    for slot, (value, split) in enumerate(zip(node.results, way.results, strict=True)):
         readers = graph.readers(value) if value.initialized() else []
-        if readers and (split is None) != (layout.is_partial and slot == 0):
+        if readers and (split is None) != (way.is_partial and slot == 0):
             raise Obstacle(node, "has a further result that is used")
         written = (v for r in readers if r.node.op.num_regions() for v in ops.mutated(r.node.op))
         if any(value.is_same(each) for each in written):
             raise Obstacle(node, "makes a value that a branch or a loop overwrites")
 
 
-def _split_at(layout: Layout, port: Port) -> Split:
-    split = layout.at(port)
+def _split_at(way: OpSplit, port: Port) -> Split:
+    split = way.at(port)
     assert split is not None
     return split
 
@@ -122,7 +122,7 @@ def _label_at(labelled: Axes, port: Port, axis: int) -> Hashable:
     return labels[axis] if labels else None
 
 
-def _by_label(graph: Graph, port: Port, split: Split, labelled: Axes, label: Hashable) -> Layout:
+def _by_label(graph: Graph, port: Port, split: Split, labelled: Axes, label: Hashable) -> OpSplit:
     node, size = port.node, graph.sizes(port.value)[split.axis]
 
     def split_of(value: Value, labels: Labels, *, is_result: bool) -> Split | None:
@@ -131,15 +131,15 @@ def _by_label(graph: Graph, port: Port, split: Split, labelled: Axes, label: Has
         axis = labels.index(label)
         own = graph.sizes(value)[axis]
         if own == size:
-            return Split(axis, split.segments)
+            return Split(axis, split.sections)
         if own == 1 and labelled.broadcasts and not is_result:
             return None
         if not (isinstance(own, int) and isinstance(size, int) and labelled.groups):
             raise Obstacle(node, "aligns sizes that may differ")
-        segments = [each * own / size for each in split.all_segments(size)]
-        if any(each % graph.degree for each in segments):
+        sections = [each * own / size for each in split.all_sections(size)]
+        if any(each % graph.degree for each in sections):
             raise indivisible(graph, node, own)
-        return Split.of(axis, list(map(int, segments)), own)
+        return Split.of(axis, list(map(int, sections)), own)
 
     def splits(values: list[Value], every: Sequence[Labels], *, is_result: bool) -> _Splits:
         padded = [*every, *[()] * len(values)]
@@ -150,29 +150,29 @@ def _by_label(graph: Graph, port: Port, split: Split, labelled: Axes, label: Has
     is_partial = label not in labelled.results[0]
     if is_partial and ops.mutated(node.op):
         raise Obstacle(node, "works in place")
-    return Layout(operands, results, is_partial)
+    return OpSplit(operands, results, is_partial)
 
 
 _Splits = tuple[Split | None, ...]
 
 
-def _through_reshape(graph: Graph, port: Port, split: Split) -> Layout:
+def _through_reshape(graph: Graph, port: Port, split: Split) -> OpSplit:
     """Each rank's elements must be whole rows of one axis on the other side too."""
     node = port.node
     own = graph.sizes(port.value)
     other = graph.sizes(node.operands[0] if port.is_result else node.results[0])
     inner = math.prod(own[split.axis + 1 :])
-    segments: Sequence[Size] = split.segments or [own[split.axis]]
+    sections: Sequence[Size] = split.sections or [own[split.axis]]
     problem = Obstacle(node, "mixes the split axis with others, or has sizes that are not known")
     for axis in reversed(range(len(other))):
-        rows = [quotient(each * inner, math.prod(other[axis + 1 :])) for each in segments]
+        rows = [quotient(each * inner, math.prod(other[axis + 1 :])) for each in sections]
         if rows == [other[axis]] and other[axis] in (own[split.axis], *_free(other[axis])):
-            return _reshape_layout(graph, port, split, Split(axis))
+            return _reshape_split(graph, port, split, Split(axis))
         counts = [each for each in rows if isinstance(each, int)]
         if len(counts) == len(rows) and quotient(other[axis], sum(counts)) is not None:
             if not any(count % graph.degree for count in counts):
                 found = Split.of(axis, counts, fixed(other[axis]))
-                return _reshape_layout(graph, port, split, found)
+                return _reshape_split(graph, port, split, found)
             if not problem.is_size:
                 problem = indivisible(graph, node, next(n for n in counts if n % graph.degree))
     raise problem
@@ -182,7 +182,7 @@ def _free(size: Size) -> list[Size]:
     return [size] if not isinstance(size, int) and size.factor == 1 else []
 
 
-def _reshape_layout(graph: Graph, port: Port, given: Split, found: Split) -> Layout:
+def _reshape_split(graph: Graph, port: Port, given: Split, found: Split) -> OpSplit:
     node = port.node
     before, after = (found, given) if port.is_result else (given, found)
     if node.stem == "reshape" and before.axis != after.axis:
@@ -191,10 +191,10 @@ def _reshape_layout(graph: Graph, port: Port, given: Split, found: Split) -> Lay
         copied = [at for at, size in enumerate(target) if size == 0 and fixed(shape[at]) is None]
         if {before.axis, after.axis} & set(copied):
             raise Obstacle(node, "copies a free size from the split axis")
-    return Layout((before, *[None] * (len(node.operands) - 1)), (after,))
+    return OpSplit((before, *[None] * (len(node.operands) - 1)), (after,))
 
 
-def _along_axis(graph: Graph, port: Port, split: Split, known: Known) -> Layout:
+def _along_axis(graph: Graph, port: Port, split: Split, known: Known) -> OpSplit:
     """For the ops that cut up, join or repeat the very axis that is split."""
     node, axis = port.node, split.axis
     data = node.operands[:-1] if node.stem == "concat" else node.operands[:1]
@@ -210,7 +210,7 @@ def _along_axis(graph: Graph, port: Port, split: Split, known: Known) -> Layout:
             if port.is_result:
                 split = _from_pieces(graph, port, split, known)
             pieces = _pieces(graph, node, node.operands[0], split, ranges)
-            return Layout((split, *[None] * (len(node.operands) - 1)), pieces)
+            return OpSplit((split, *[None] * (len(node.operands) - 1)), pieces)
     raise Obstacle(node, f"needs all of axis {axis}")
 
 
@@ -218,17 +218,17 @@ def _length(graph: Graph, value: Value, axis: int) -> int:
     return graph.sizes.declared(value)[axis]
 
 
-def _through_repeats(graph: Graph, port: Port, split: Split) -> Layout:
+def _through_repeats(graph: Graph, port: Port, split: Split) -> OpSplit:
     node, axis = port.node, split.axis
-    pattern = split.segments or (_length(graph, port.value, axis),)
+    pattern = split.sections or (_length(graph, port.value, axis),)
     before, after = (_length(graph, v, axis) for v in (node.operands[0], node.results[0]))
     if min(before, after) % sum(pattern):
         raise Obstacle(node, "takes pieces that lie on different ranks")
     operands = (Split.of(axis, pattern, before), *[None] * (len(node.operands) - 1))
-    return Layout(operands, (Split.of(axis, pattern, after),))
+    return OpSplit(operands, (Split.of(axis, pattern, after),))
 
 
-def _through_concat(graph: Graph, port: Port, split: Split, known: Known) -> Layout:
+def _through_concat(graph: Graph, port: Port, split: Split, known: Known) -> OpSplit:
     node, axis, parts = port.node, split.axis, port.node.operands[:-1]
     ranges = list(pairwise(accumulate((_length(graph, v, axis) for v in parts), initial=0)))
     if not port.is_result:
@@ -237,7 +237,7 @@ def _through_concat(graph: Graph, port: Port, split: Split, known: Known) -> Lay
             for slot, (bounds, value) in enumerate(zip(ranges, parts, strict=True))
         }
         split = _joined(graph, node, axis, ranges[-1][1], pieces)
-    return Layout((*_pieces(graph, node, node.results[0], split, ranges), None), (split,))
+    return OpSplit((*_pieces(graph, node, node.results[0], split, ranges), None), (split,))
 
 
 def piece_ranges(graph: Graph, node: Node, axis: int) -> list[tuple[int, int]]:
@@ -273,24 +273,24 @@ def _joined(
     cuts = {0, size}
     for (start, stop), split in pieces.items():
         own = split if split and split.axis == axis else Split(axis)
-        cuts.update(accumulate(own.all_segments(stop - start), initial=start))
-    segments = [stop - start for start, stop in pairwise(sorted(cuts))]
-    for each in segments:
+        cuts.update(accumulate(own.all_sections(stop - start), initial=start))
+    sections = [stop - start for start, stop in pairwise(sorted(cuts))]
+    for each in sections:
         if each % graph.degree:
             raise indivisible(graph, node, each)
-    return Split.of(axis, segments, size)
+    return Split.of(axis, sections, size)
 
 
 def _pieces(
     graph: Graph, node: Node, packed: Value, split: Split, ranges: list[tuple[int, int]]
 ) -> _Splits:
-    segments = split.all_segments(_length(graph, packed, split.axis))
-    cuts = list(accumulate(segments, initial=0))
+    sections = split.all_sections(_length(graph, packed, split.axis))
+    cuts = list(accumulate(sections, initial=0))
     if not all(start < stop and {start, stop} <= set(cuts) for start, stop in ranges):
         raise Obstacle(node, "takes pieces that lie on different ranks")
     if cuts[-1] % graph.degree:
         raise indivisible(graph, node, cuts[-1])
     return tuple(
-        Split.of(split.axis, segments[cuts.index(start) : cuts.index(stop)], stop - start)
+        Split.of(split.axis, sections[cuts.index(start) : cuts.index(stop)], stop - start)
         for start, stop in ranges
     )

@@ -21,7 +21,7 @@ from paddle_pp_passes.training.factories import call_factory
 from paddle_pp_passes.training.optimizers import StepSchedule, build_optimizer, build_schedule
 from paddle_pp_passes.training.row_format import choose_format
 from paddle_pp_passes.training.rows import RowFormat
-from paddle_pp_passes.training.schema import DROPOUT_KEYS, SIZE_KEYS, JobConfig
+from paddle_pp_passes.training.schema import DROPOUT_KEYS, SIZE_KEYS, TrainingConfig
 
 # How Paddle says that a lazy parameter was used.
 _LACKS_WEIGHTS = ("not initialized", "holds no memory", "size of its memory")
@@ -45,7 +45,7 @@ class TrainingSetup:
         return self.options.model_dump(exclude_unset=True)
 
 
-def build_job(config: JobConfig, *, weights: bool = True) -> TrainingSetup:
+def build_setup(config: TrainingConfig, *, weights: bool = True) -> TrainingSetup:
     """The model is lazy, and every size in `input_spec` is that of one micro-batch.
 
     Without `weights`, a pretrained model needs only its config.json, and would start out random.
@@ -57,41 +57,41 @@ def build_job(config: JobConfig, *, weights: bool = True) -> TrainingSetup:
     adapt(config, model)
     schedule = build_schedule(config)
     optimizer = build_optimizer(config, model, schedule)
-    job = TrainingSetup(
+    setup = TrainingSetup(
         model, optimizer, _bound(model, input_spec), config.pipeline_options(), schedule
     )
     has_own_shapes = config.Model.input_spec or config.Data.Train.dataset.factory
-    return job if has_own_shapes else _for_conversations(config, job)
+    return setup if has_own_shapes else _for_conversations(config, setup)
 
 
-def _for_conversations(config: JobConfig, job: TrainingSetup) -> TrainingSetup:
-    """`job` itself, if its data is of another kind."""
+def _for_conversations(config: TrainingConfig, setup: TrainingSetup) -> TrainingSetup:
+    """`setup` itself, if its data is of another kind."""
 
     def signature(rows: RowFormat) -> Signature:
         specs = rows.specs()
-        is_positional = isinstance(job.input_spec, list) and len(specs) == len(job.input_spec)
+        is_positional = isinstance(setup.input_spec, list) and len(specs) == len(setup.input_spec)
         given = list(specs.values()) if is_positional else specs
-        return Signature.of(job.model, given, ignore_index=registry.IGNORE_INDEX)
+        return Signature.of(setup.model, given, ignore_index=registry.IGNORE_INDEX)
 
     def can_be_traced(rows: RowFormat) -> bool:
         try:
-            Compiler(job.model, job.optimizer, signature(rows), job.options).run([])
+            Compiler(setup.model, setup.optimizer, signature(rows), setup.options).run([])
         except Error:
             return False
         return True
 
-    names = [each.name for each in Signature.of(job.model, job.input_spec).arguments]
-    rows = choose_format(config, job.model, names, can_be_traced)
-    return dataclasses.replace(job, input_spec=signature(rows), rows=rows) if rows else job
+    names = [each.name for each in Signature.of(setup.model, setup.input_spec).arguments]
+    rows = choose_format(config, setup.model, names, can_be_traced)
+    return dataclasses.replace(setup, input_spec=signature(rows), rows=rows) if rows else setup
 
 
-def compiler_for(config: JobConfig) -> Compiler:
+def compiler_for(config: TrainingConfig) -> Compiler:
     """Needs no weights."""
-    job = build_job(config, weights=False)
-    return Compiler(job.model, job.optimizer, job.input_spec, job.options)
+    setup = build_setup(config, weights=False)
+    return Compiler(setup.model, setup.optimizer, setup.input_spec, setup.options)
 
 
-def _lazy_model(config: JobConfig, *, weights: bool) -> paddle.nn.Layer:
+def _lazy_model(config: TrainingConfig, *, weights: bool) -> paddle.nn.Layer:
     paddle.seed(config.Global.seed)  # a factory may draw buffers, which are never lazy
     if config.Model.factory:
         with as_only_process():
@@ -102,7 +102,7 @@ def _lazy_model(config: JobConfig, *, weights: bool) -> paddle.nn.Layer:
         return built_in_model(config, None)
 
 
-def _lazy_factory_model(config: JobConfig) -> paddle.nn.Layer:
+def _lazy_factory_model(config: TrainingConfig) -> paddle.nn.Layer:
     """Or a whole one, if its factory needs the weights, as a library's `from_pretrained` does."""
     try:
         with paddle.LazyGuard():
@@ -114,7 +114,7 @@ def _lazy_factory_model(config: JobConfig) -> paddle.nn.Layer:
     return _factory_model(config)
 
 
-def adapt(config: JobConfig, model: paddle.nn.Layer) -> None:
+def adapt(config: TrainingConfig, model: paddle.nn.Layer) -> None:
     """Apply `Model.lora`, if it is set."""
     if (section := config.Model.lora) is None:
         return
@@ -124,7 +124,7 @@ def adapt(config: JobConfig, model: paddle.nn.Layer) -> None:
     lora.add_adapters(model, scale=section.scale, **settings)
 
 
-def family_of(config: JobConfig, model: paddle.nn.Layer) -> ModelFamily:
+def family_of(config: TrainingConfig, model: paddle.nn.Layer) -> ModelFamily:
     """What a job's built-in or pretrained `model` is to `transformers`."""
     if config.Model.pretrained:
         return Pretrained(config.Model.pretrained).family
@@ -144,7 +144,7 @@ def _bound(
     return dict(zip([*names[:last], "labels"], specs, strict=True))
 
 
-def _input_spec(config: JobConfig) -> list[paddle.static.InputSpec]:
+def _input_spec(config: TrainingConfig) -> list[paddle.static.InputSpec]:
     samples: list[tuple[tuple[int, ...], str]]
     if config.Model.input_spec:
         samples = [(spec.shape, spec.dtype) for spec in config.Model.input_spec]
@@ -160,7 +160,7 @@ def _input_spec(config: JobConfig) -> list[paddle.static.InputSpec]:
     ]
 
 
-def _factory_model(config: JobConfig) -> paddle.nn.Layer:
+def _factory_model(config: TrainingConfig) -> paddle.nn.Layer:
     name = str(config.Model.factory)
     model = call_factory("Model.factory", name, config.Model.args, config.Global)
     if not isinstance(model, paddle.nn.Layer):
@@ -173,7 +173,7 @@ def _factory_model(config: JobConfig) -> paddle.nn.Layer:
     return model
 
 
-def built_in_model(config: JobConfig, source: Pretrained | None) -> paddle.nn.Layer:
+def built_in_model(config: TrainingConfig, source: Pretrained | None) -> paddle.nn.Layer:
     """The architecture of `source`, without its weights, or else the one that the keys describe."""
     section = config.Model
     settings = section.model_dump(include=set(DROPOUT_KEYS), exclude_none=True)
@@ -194,7 +194,7 @@ def built_in_model(config: JobConfig, source: Pretrained | None) -> paddle.nn.La
     return registry.model_class(name)(config_class(**settings))
 
 
-def _pretrained_model(config: JobConfig, name: str, *, weights: bool) -> paddle.nn.Layer:
+def _pretrained_model(config: TrainingConfig, name: str, *, weights: bool) -> paddle.nn.Layer:
     source = Pretrained(name)
     if config.sequence_length > source.family.positions:
         raise ConfigError(
