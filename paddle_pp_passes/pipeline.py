@@ -42,6 +42,7 @@ from paddle_pp_passes.runtime.optimizer_link import OptimizerLink
 from paddle_pp_passes.runtime.paddle_version import require_working_paddle
 from paddle_pp_passes.runtime.prediction import whole_output
 from paddle_pp_passes.runtime.runner import Runner
+from paddle_pp_passes.runtime.states import held_in
 from paddle_pp_passes.runtime.step_inputs import Feeds
 from paddle_pp_passes.runtime.training_state import TrainingState
 from paddle_pp_passes.runtime.transport.peers import Peers
@@ -193,10 +194,10 @@ class Pipeline:
     def state_dict(self) -> dict[str, paddle.Tensor]:
         """A copy of the whole model's weights, under the model's own keys, in host memory."""
         self._begin("state_dict")
-        stores = self._state.stores(complete=False)
-        model = self._training.model
+        model, stores = self._training.model, self._state.stores(complete=False).values()
+        held = held_in(stores, self.rank, lambda each: each.kind is StateKind.WEIGHT)
         found: dict[str, paddle.Tensor] = {}
-        for key, _, array in weights.collect(self._training, stores, self._peers, StateKind.WEIGHT):
+        for key, _, array in weights.collect(model, held, self._peers):
             tensor = paddle.to_tensor(array, place=paddle.CPUPlace())
             found |= dict.fromkeys(model.weights[key].saved_keys, tensor)
         with state_dicts.listing_only():

@@ -23,6 +23,7 @@ from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.runtime import weights
 from paddle_pp_passes.runtime.runner import Runner
+from paddle_pp_passes.runtime.states import held_in
 from paddle_pp_passes.runtime.step import StepResult
 from paddle_pp_passes.runtime.step_inputs import Feeds
 from paddle_pp_passes.units import format_bytes
@@ -193,8 +194,9 @@ class _Check:
 
     def _collect(self, kind: StateKind, names: set[str]) -> dict[str, np.ndarray]:
         """The whole tensors of which these states are parts, on rank 0."""
-        stores = {rank: store.only(names) for rank, store in self._runner.state.stores().items()}
-        found = weights.collect(self._runner.unit, stores, self._peers, kind)
+        unit, stores = self._runner.unit, self._runner.state.stores().values()
+        held = held_in(stores, unit.process, lambda each: each.kind is kind and each.name in names)
+        found = weights.collect(unit.model, held, self._peers)
         return {key: array for key, _, array in found if self._is_judge}
 
     def _all_batches(self) -> list[Feeds]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -11,12 +12,8 @@ from paddle_pp_passes.ir.step import reached, state
 from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.runtime import weights
-from paddle_pp_passes.runtime.checkpoint.parts import Part
-from paddle_pp_passes.runtime.states import StateStore
+from paddle_pp_passes.runtime.states import Held, StateStore, held_in
 from paddle_pp_passes.runtime.transport.peers import Peers
-
-_TENSORS = (StateKind.WEIGHT, StateKind.OPTIMIZER)
-_SCALARS = (state.LOSS_SCALE, state.GOOD_STEPS)
 
 
 def host_copy(stores: Iterable[StateStore]) -> StateStore:
@@ -24,7 +21,7 @@ def host_copy(stores: Iterable[StateStore]) -> StateStore:
     saved = StateStore(core.CPUPlace())
     for store in stores:
         for name, each in store.states.items():
-            if (each.kind in _TENSORS or name in _SCALARS) and name not in saved.states:
+            if (_is_tensor(each) or name in state.LOSS_SCALING) and name not in saved.states:
                 saved.states[name] = replace(
                     each, type=each.host_type, view=None, rounded_from=None
                 )
@@ -37,32 +34,24 @@ def restore(saved: StateStore, unit: Unit, stores: dict[int, StateStore], peers:
 
     Afterwards `saved` has only the optimizer's state for weights that `unit` does not train.
     """
-    own = {Part.of(each, unit.process): each.name for each in _tensors(saved)}
-    wanted = [
-        (store, each.name, Part.of(each, unit.process))
-        for store in stores.values()
-        for each in _tensors(store)
-    ]
-    lacking = {(part.key, part.slot) for *_, part in wanted if part not in own}
-    travelling = {tuple(pair) for pairs in peers.gather(list(lacking)) for pair in pairs}
-    receivers: dict[tuple[str, str | None], list[tuple[StateStore, str, Part]]] = {}
-    for store, name, part in wanted:
-        if part in own:
-            store.write(name, saved.read(own[part]))
+    own = {each.part: each for each in held_in([saved], unit.process, _is_tensor)}
+    lacking: dict[tuple[str, str | None], list[Held]] = defaultdict(list)
+    for each in held_in(stores.values(), unit.process, _is_tensor):
+        if each.part in own:
+            each.store.write(each.state.name, saved.read(own[each.part].state.name))
         else:
-            receivers.setdefault((part.key, part.slot), []).append((store, name, part))
-
-    offered = saved.only({s.name for s in _tensors(saved) if (s.key, s.slot) in travelling})
-    for kind in _TENSORS:
-        for key, slot, whole in weights.collect(unit, {0: offered}, peers, kind):
-            for store, name, part in receivers.get((key, slot), ()):
-                store.write(name, part.cut(whole))
+            lacking[each.part[:2]].append(each)
+    travelling = {tuple(pair) for pairs in peers.gather(list(lacking)) for pair in pairs}
+    offered = [each for part, each in own.items() if part[:2] in travelling]
+    for key, slot, whole in weights.collect(unit.model, offered, peers):
+        for each in lacking[key, slot]:
+            each.store.write(each.state.name, each.part.cut(whole))
     for store in stores.values():
-        for name in saved.states.keys() & store.states.keys() & set(_SCALARS):
+        for name in saved.states.keys() & store.states.keys() & set(state.LOSS_SCALING):
             store.write(name, saved.read(name))
 
-    for name, each in list(saved.states.items()):
-        if each.kind is not StateKind.OPTIMIZER or is_trained(unit, str(each.key)):
+    for name, kept in list(saved.states.items()):
+        if kept.kind is not StateKind.OPTIMIZER or is_trained(unit, str(kept.key)):
             saved.scope.erase([name])
             del saved.states[name]
 
@@ -75,8 +64,8 @@ def keep_updating(earlier: Unit, stores: Iterable[StateStore]) -> None:
                 store.fill(each.name, 1)
 
 
-def _tensors(store: StateStore) -> list[State]:
-    return [each for each in store.states.values() if each.kind in _TENSORS]
+def _is_tensor(each: State) -> bool:
+    return each.kind in (StateKind.WEIGHT, StateKind.OPTIMIZER)
 
 
 def is_trained(unit: Unit, key: str) -> bool:

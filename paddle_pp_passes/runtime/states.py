@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Container, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle.base import core
 
 from paddle_pp_passes.ir.step.state import State, StateKind
+from paddle_pp_passes.runtime.checkpoint.parts import Part
 
 
 class StateStore:
@@ -43,12 +43,6 @@ class StateStore:
         """Let `state` live in the memory of an existing tensor."""
         self.states[state.name] = state
         self.tensor(state.name)._share_data_with(dense_tensor)
-
-    def only(self, names: Container[str]) -> StateStore:
-        """A view of this store that lists just these states."""
-        view = copy.copy(self)
-        view.states = {name: each for name, each in self.states.items() if name in names}
-        return view
 
     def tensor(self, name: str) -> Any:
         return self.scope.var(name).get_tensor()
@@ -92,6 +86,20 @@ class StateStore:
         self.scope.erase(list(self.states))
         self.states.clear()
         self.exact.clear()
+
+
+class Held(NamedTuple):
+    store: StateStore
+    state: State
+    part: Part
+
+
+def held_in(
+    stores: Iterable[StateStore], rank: int, is_wanted: Callable[[State], bool]
+) -> list[Held]:
+    """The wanted states in process `rank`'s stores."""
+    every = ((store, state) for store in stores for state in store.states.values())
+    return [Held(store, state, Part.of(state, rank)) for store, state in every if is_wanted(state)]
 
 
 def _converted(array: np.ndarray, dtype: str) -> np.ndarray:

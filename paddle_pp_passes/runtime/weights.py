@@ -16,7 +16,7 @@ from paddle_pp_passes.ir.step.state import WORKING_SLOT, State, StateKind, slot_
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.runtime import randomness, state_dicts
 from paddle_pp_passes.runtime.checkpoint.parts import Part, assemble
-from paddle_pp_passes.runtime.states import StateStore
+from paddle_pp_passes.runtime.states import Held, StateStore
 from paddle_pp_passes.runtime.transport.peers import Peers
 
 _SPREAD = (
@@ -176,32 +176,24 @@ def _gather_working_copies(unit: Unit, flat: FlatBucket, store: StateStore, peer
 
 
 def collect(
-    unit: Unit, stores: dict[int, StateStore], peers: Peers, kind: StateKind
+    model: Model, held: Sequence[Held], peers: Peers
 ) -> Iterator[tuple[str, str | None, np.ndarray]]:
-    """On every process, each whole state of that kind, after its key and slot."""
-    own: dict[Part, tuple[StateStore, State]] = {}
-    for store in stores.values():
-        for state in store.states.values():
-            if state.kind is kind:
-                own.setdefault(Part.of(state, unit.process), (store, state))
-    offers = [
-        (part, state.type.shape, state.host_type.numpy_dtype.name)
-        for part, (_, state) in own.items()
-    ]
-    sources: dict[tuple[str, str | None], dict[Part, tuple[int, list[int], str]]] = defaultdict(
-        dict
-    )
-    for rank, offered in enumerate(peers.gather(offers)):
-        for fields, shape, dtype in offered:
+    """On every process, each whole tensor of which any holds a part, after its key and slot."""
+    offers = [(part, state.type.shape, state.host_type.numpy_dtype.name) for _, state, part in held]
+    sources: dict[tuple[str, str | None], dict[Part, tuple[int, int]]] = defaultdict(dict)
+    for rank, offered in enumerate(everyones := peers.gather(offers)):
+        for number, (fields, *_) in enumerate(offered):
             part = _PART.validate_python(fields)
-            sources[part[:2]].setdefault(part, (rank, shape, dtype))
+            sources[part[:2]].setdefault(part, (rank, number))
+
+    def fetch(rank: int, number: int) -> np.ndarray:
+        if rank == peers.rank:
+            array = held[number].store.read(held[number].state.name)
+        else:
+            array = np.empty(*everyones[rank][number][1:])
+        peers.broadcast(array, rank)
+        return array
+
     for (key, slot), pieces in sources.items():
-        arrays = []
-        for part, (rank, shape, dtype) in pieces.items():
-            is_own = rank == peers.rank
-            arrays.append(
-                own[part][0].read(own[part][1].name) if is_own else np.empty(shape, dtype)
-            )
-            peers.broadcast(arrays[-1], rank)
-        shape = unit.model.weights[key].full_type.shape
-        yield key, slot, assemble(zip(pieces, arrays, strict=True), shape)
+        arrays = [(part, fetch(*source)) for part, source in pieces.items()]
+        yield key, slot, assemble(arrays, model.weights[key].full_type.shape)

@@ -31,6 +31,7 @@ _RESULT = "@fetched"
 LEARNING_RATE = "@learning_rate"
 LOSS_SCALE = "@loss_scale"
 GOOD_STEPS = "@good_steps"
+LOSS_SCALING = (LOSS_SCALE, GOOD_STEPS)
 RUNNING_LOSS = "@running_loss"  # These two are followed by their length; see `totals`.
 STEP_TOTALS = "@step_totals"
 

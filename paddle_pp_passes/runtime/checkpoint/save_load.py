@@ -19,11 +19,10 @@ from paddle_pp_passes.runtime.checkpoint import frozen
 from paddle_pp_passes.runtime.checkpoint.format import Checkpoint, Manifest, StoredWeight
 from paddle_pp_passes.runtime.checkpoint.parts import Part
 from paddle_pp_passes.runtime.checkpoint.tensor_files import LazyArray
-from paddle_pp_passes.runtime.states import StateStore
+from paddle_pp_passes.runtime.states import Held, StateStore, held_in
 from paddle_pp_passes.runtime.training_state import TrainingState
 from paddle_pp_passes.runtime.transport.peers import Peers
 
-_SCALARS = (state.LOSS_SCALE, state.GOOD_STEPS)
 _Result = TypeVar("_Result")
 
 
@@ -118,18 +117,13 @@ def _lazy(store: StateStore, each: State) -> LazyArray:
 
 def _held(
     training: TrainingState, *, with_optimizer: bool, with_parked: bool = False
-) -> list[tuple[StateStore, State, Part]]:
+) -> list[Held]:
     """A tensor that is not in the model's `state_dict` is not in a checkpoint either."""
     unit = training.unit
     kinds = (StateKind.WEIGHT, StateKind.OPTIMIZER) if with_optimizer else (StateKind.WEIGHT,)
     saved = {key for key, weight in _saved(unit).items() if not weight.digest}
-    stores = training.stores(complete=with_optimizer).values()
-    return [
-        (store, each, Part.of(each, unit.process))
-        for store in (*stores, *[training.parked] * with_parked)
-        for each in store.states.values()
-        if each.kind in kinds and each.key in saved
-    ]
+    stores = *training.stores(complete=with_optimizer).values(), *[training.parked] * with_parked
+    return held_in(stores, unit.process, lambda each: each.kind in kinds and each.key in saved)
 
 
 def _saved(unit: Unit) -> dict[str, Weight]:
@@ -170,7 +164,9 @@ def _manifest(
         seed=training.seed,
         optimizer=training.unit.optimizer.name,
         lr_scheduler=scheduler and _as_json(scheduler.state_dict(), "the LR scheduler's state"),
-        scalars={name: float(store.read(name)) for name in _SCALARS if name in store.states},
+        scalars={
+            name: float(store.read(name)) for name in state.LOSS_SCALING if name in store.states
+        },
         extra=_as_json(dict(extra), "extra"),
         weights=weights,
         parts=parts,
