@@ -28,7 +28,7 @@ def main() -> None:
     controller = controllers.init(context)
     # A cluster signals every process, and the supervisor decides when the job ends.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    controller.build_setup()
+    controller.build_job()
     controller.build_pod()
     controller.deploy_pod()
     groups = [child.pid for child in psutil.Process().children()]  # each rank leads its own
