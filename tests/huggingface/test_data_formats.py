@@ -10,7 +10,7 @@ import pytest
 
 from paddle_pp_passes.models.pretrained import Pretrained
 from paddle_pp_passes.training.data import texts
-from tests.support.commands import metrics, tiny, train_here
+from tests.support.commands import metrics, run, tiny, train_here
 from tests.support.corpora import conversation, open_data, write_json_lines
 
 torch = pytest.importorskip("torch")
@@ -97,6 +97,21 @@ def test_text_in_pieces_has_the_tokens_of_the_whole(name):
     found = list(texts.encode_pieces(pieces, encode))
     assert len(found) > 100
     np.testing.assert_array_equal(np.concatenate(found), encode(text))
+
+
+def test_an_export_stops_generating_where_its_template_ends_a_turn():
+    Path("template").write_text("{% for m in messages %}{{ m.content }};{% endfor %}")
+    write_json_lines("chats.jsonl", [conversation("q", "ab")])
+    keys = (
+        "Data.Train.dataset={input_dir: chats.jsonl, chat_template: template, max_seq_len: 8}",
+        *("Engine.max_steps=40", "Optimizer.lr.max_lr=0.05", "Distributed.pp_degree=1"),
+    )
+    train_here("out", *tiny(*keys))
+    assert run("export", "out", "exported", "--format", "hf").status == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained("exported")
+    asked = tokenizer.apply_chat_template(conversation("q")["messages"], return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained("exported")
+    assert tokenizer.decode(model.generate(**asked, max_new_tokens=6)[0]) == "q;ab;"
 
 
 def visualdl_curves(folder):

@@ -14,6 +14,7 @@ from paddle_pp_passes.training.data.datasets import load_data
 from paddle_pp_passes.training.data.epochs import Steps
 from paddle_pp_passes.training.setup import build_setup
 from tests.support.commands import losses, metrics, overriding, run, train_here
+from tests.support.corpora import conversation, write_json_lines
 
 TEXT = (
     "Model={num_layers: 1, hidden_size: 16, initializer_range: 0.5, max_position_embeddings: 4}",
@@ -22,6 +23,10 @@ TEXT = (
 FACTORY = (
     "Model={factory: 'points:Model', args: {in_features: 1, out_features: 1}}",
     "Data.Train.dataset.factory=points:data",
+)
+CHATS = (
+    "Model={num_layers: 1, hidden_size: 16, initializer_range: 0.5, max_position_embeddings: 80}",
+    "Data.Train.dataset={input_dir: chats.jsonl, chat_template: qwen3_nothink, max_seq_len: 80}",
 )
 POINTS = """import paddle
 class Model(paddle.nn.Linear):
@@ -77,14 +82,17 @@ def test_epochs_and_evaluation_take_each_sample_once(source):
     assert train_here("again", "job.yaml", *overriding(*keys, resume)) == losses("out")[2:]
 
 
-def test_a_short_evaluation_needs_no_free_shapes():
+@pytest.mark.parametrize("source", [CHATS, FACTORY], ids=["chats", "factory"])
+def test_the_held_out_loss_does_not_depend_on_the_batch(source):
+    write_json_lines("chats.jsonl", [conversation("q", "abc"[n % 3] * n) for n in range(14)])
     Path("points.py").write_text(POINTS)
-    keys = *FACTORY, "Data.Train.dataset.split=[1, 1]", "Distributed.pp_degree=1"
-    for batch, micro in ((7, 1), (4, 4), (10, 5)):
+    keys = *source, "Data.Train.dataset.split=[1, 1]", "Distributed.pp_degree=1"
+    found = []
+    for batch, micro in ((7, 7), (4, 2)):
         sizes = f"Global={{local_batch_size: {batch}, micro_batch_size: {micro}}}"
         train_here(str(batch), *overriding(*keys, sizes, "Engine={max_steps: 1, eval_freq: 1}"))
-    first, *others = (metrics(name)[0]["eval_loss_before"] for name in ("7", "4", "10"))
-    assert others == pytest.approx([first] * 2, rel=1e-6)
+        found.append(metrics(str(batch))[0]["eval_loss_before"])
+    assert found[1] == pytest.approx(found[0], rel=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from paddle_pp_passes.errors import CheckpointError, DataError
-from paddle_pp_passes.models.pretrained.files import GENERATION, TEMPLATES, json_bytes, read_json
+from paddle_pp_passes.models.pretrained.files import (
+    GENERATION,
+    TEMPLATES,
+    ModelFiles,
+    json_bytes,
+    read_json,
+)
 from paddle_pp_passes.models.pretrained.tokenizer import Tokenizer, describe_byte_tokenizer
 from paddle_pp_passes.training.data import templates
 from paddle_pp_passes.training.data.chat import ChatTemplate
@@ -28,12 +34,14 @@ def text_files(
     tokenizer, dataset = templates.configured_tokenizer(config), config.Data.Train.dataset
     files: dict[str, bytes] = {}
     generation = {key: description[key] for key in _SPECIAL_IDS if description.get(key) is not None}
-    if tokenizer and config.Model.tokenizer:
-        generation = {key: getattr(tokenizer.loaded, key) for key in _SPECIAL_IDS}
+    if config.Model.pretrained and (file := ModelFiles(config.Model.pretrained).find(GENERATION)):
+        generation = read_json(file)
+    if tokenizer and tokenizer.name != config.Model.pretrained:
+        ids = {key: getattr(tokenizer.loaded, key) for key in _SPECIAL_IDS}
+        generation |= {k: v for k, v in ids.items() if v not in _listed(generation.get(k))}
         files = tokenizer.saved() | {GENERATION: json_bytes(generation)}
     elif tokenizer:
         files = {name: file.read_bytes() for name, file in tokenizer.files.items()}
-        generation = read_json(tokenizer.files[GENERATION]) if GENERATION in files else generation
     elif kind != "tokenized" and not dataset.factory and config.padded_vocab_size >= 256:
         files["tokenizer.json"] = json_bytes(describe_byte_tokenizer())
         files["tokenizer_config.json"] = json_bytes(_BYTE_SETTINGS)

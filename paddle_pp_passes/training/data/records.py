@@ -136,8 +136,12 @@ def _string(record: Record, key: str, default: str | None = None) -> str:
 
 
 def _turns(pairs: Any) -> list[Message]:
-    roles = ("user", "assistant")
-    return [{"role": r, "content": c} for pair in pairs for r, c in zip(roles, pair, strict=True)]
+    """An empty cell is a missing answer, not one to learn."""
+    turns: list[Message] = []
+    for question, answer in pairs:
+        turns.append({"role": "user", "content": question})
+        turns.append({"role": "assistant", "content": answer, "weight": bool(str(answer).strip())})
+    return turns
 
 
 def _alpaca(record: Record) -> list[Message]:

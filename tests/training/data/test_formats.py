@@ -280,6 +280,11 @@ def test_a_documents_other_keys_are_ignored():
     assert (found.kind, len(found.dataset), list(found.warnings)) == ("documents", 1, [])
 
 
+def test_an_empty_cell_is_no_answer_to_learn():
+    found = source([{"instruction": "Why?", "output": each} for each in ("So.", "")], name="d.csv")
+    assert len(found.dataset) == 1 and "1 more are left out" in found.warnings[0]
+
+
 def test_conversations_that_are_too_long_may_be_dropped():
     rows = [{"src": "a", "tgt": "b" * size} for size in (1, 300)]
     assert len(source(rows).dataset) == 2
