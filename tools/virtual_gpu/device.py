@@ -52,8 +52,8 @@ class _NamingJobs:
         def launch_named(position: int) -> None:
             driver.set_job(str(self.plan.jobs[position]))
             launch(position)
-            for following in self.plan.jobs[position + 1 : position + 2]:  # It does the waiting.
-                driver.set_job(str(following))
+            following = self.plan.jobs[position + 1 : position + 2]  # It does the waiting.
+            driver.set_job("".join(map(str, following)))
 
         try:
             self._connection.run(positions, launch_named)
