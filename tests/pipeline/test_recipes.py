@@ -50,7 +50,7 @@ def test_dpo_learns_only_the_answers():
     {"mp_degree": 2, "tensor_parallel": {"2": "column", "4": "row"}},
     *({"dp_degree": 2, "sharding_stage": level} for level in (1, 3)),
 )
-def test_the_average_is_that_of_plain_paddles_weights(options):
+def test_the_average_is_that_of_plain_paddles_weights(options, shared_folder):
     pipe, average = ema.train(3, **options)
     model, optimizer = ema.build()
     expected = weights_of(model)
@@ -73,7 +73,11 @@ def test_the_average_is_that_of_plain_paddles_weights(options):
     with average.in_use():
         assert_same_weights(weights_of(pipe), expected)
         assert pipe.evaluate(*ema.batch(9)) == pytest.approx(float(loss(ema.batch(9))), rel=1e-5)
+        pipe.save(shared_folder)
     assert_same_weights(weights_of(pipe), last)
+    pipe.load(shared_folder, weights_only=True)
+    for name, resumed in pipe.local_weights():
+        assert np.array_equal(resumed, average.weights[name])
 
 
 @pytest.mark.gpus(2)
