@@ -32,7 +32,9 @@ def their_step(config, weights):
     settings = peft.LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=targets
     )
-    model = peft.get_peft_model(load(config.Model.pretrained, dtype=torch.float32), settings).train()
+    model = peft.get_peft_model(
+        load(config.Model.pretrained, dtype=torch.float32), settings
+    ).train()
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
     for name, parameter in trained.items():
         key = name.removeprefix("base_model.model.model.").removesuffix(".default.weight")

@@ -19,7 +19,14 @@ from tests.analysis.memory.probes import estimated_and_measured
 from tests.support import documents
 from tests.support.commands import ROOT
 from tests.support.problems import SMALL_GPT, gpt_problem, tokens
-from tests.support.reference import Problem, assert_trains_like_plain_paddle, clipped_adamw, sgd
+from tests.support.reference import (
+    Problem,
+    assert_same_change,
+    assert_trains_like_plain_paddle,
+    clipped_adamw,
+    sgd,
+    weights_of,
+)
 
 # More queries than one block of the attention kernel has.
 LLAMA = Problem(
@@ -97,6 +104,46 @@ def test_documents_and_windows(is_fixed):
     pipe, _ = assert_trains_like_plain_paddle(problem.fixed() if is_fixed else problem, samples=6)
     found = kernels(pipe._training)
     assert (found["document_attention"], found["attention"]) == (len(documents.WITH_ENDS), 0)
+
+
+class Dropped(nn.Layer):
+    """The weight's gradient is the backward's mask, and the loss sums the forward's."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([2, 20_000])
+
+    def forward(self, x):
+        first, second = self.weight.unbind()
+        return (F.dropout(x * first, 0.25) + F.dropout(x * second, 0.25)).sum()
+
+
+def test_dropout_draws_independent_masks_and_the_same_in_its_backward():
+    problem = Problem(Dropped, lambda _, n: (np.ones((n, 20_000), np.float32),))
+    pipe, masks = problem.pipeline(accumulate_steps=1, seed=1), []
+    assert kernels(pipe._training)["dropout"] == 2
+    for _ in range(2):
+        before = pipe.state_dict()["weight"].numpy()
+        loss = pipe.step(*problem.batch(1))
+        factors = before - pipe.state_dict()["weight"].numpy()
+        np.testing.assert_allclose(factors, (factors > 1) / 0.75, atol=1e-6)
+        assert loss == pytest.approx((before * factors).sum(), rel=1e-4, abs=1e-3)
+        masks.extend(factors > 1)
+    assert np.mean(masks, 1) == pytest.approx(0.75, abs=0.015)
+    masks.append(np.roll(masks[0], 1))
+    assert np.corrcoef(masks) == pytest.approx(np.eye(5), abs=0.03)
+
+
+def test_dropout_is_the_same_when_it_is_recomputed():
+    problem = gpt_problem(hidden_dropout_prob=0.3, attention_probs_dropout_prob=0.3)
+    pipes = [
+        problem.pipeline(accumulate_steps=2, seed=1, **options)
+        for options in ({}, {"pp_degree": 2, "schedule_mode": "ZBH1", "recompute": True})
+    ]
+    assert kernels(pipes[0]._training)["dropout"] == 7 < kernels(pipes[1]._training)["dropout"]
+    for pipe in pipes:
+        pipe.step(*problem.batch(4))
+    assert_same_change(weights_of(problem.model()), *map(weights_of, pipes))
 
 
 def test_adamw_and_evaluation():

@@ -43,6 +43,7 @@ ENTRIES: Entries = [
         for name in ("pp_layer_norm", "pp_rms_norm", "pp_gelu", "pp_swiglu", "pp_rotate")
         for entry in _with_grad(name, OpTraits())
     ),
+    *_with_grad("pp_dropout", OpTraits()),
     ("custom_op.pp_add_product", _ADDED_PRODUCT),
     ("custom_op.pp_add_linear", _ADDED_PRODUCT),
     ("custom_op.pp_add_lookups", OpTraits(scatters="out_grad")),

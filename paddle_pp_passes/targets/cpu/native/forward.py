@@ -23,7 +23,7 @@ from paddle_pp_passes.targets.cpu.native.attention import AttentionCall
 
 @register_pass
 class FuseCPUForward(Pass):
-    """Attention, norms, GELU, SwiGLU and rotary embedding each become one of our kernels."""
+    """Attention, norms, GELU, SwiGLU, dropout and rotary embedding become our own kernels."""
 
     name: ClassVar[str] = "pp_fuse_cpu_forward"
     requires = (Fact.MODEL, Fact.ROLES)
@@ -56,6 +56,7 @@ class _Finder:
         choices: list[tuple[bool, Callable[[Operation], None], tuple[str, ...]]] = [
             (True, self._layer_norm, ("layer_norm",)),
             (True, self._gelu, ("gelu",)),
+            (True, self._dropout, ("dropout",)),
             (fusions.rms_norm, self._root, ("rsqrt", "sqrt")),
             (fusions.swiglu, self._silu, ("silu", "swish")),
             (fusions.rotary_embedding, self._concat, ("concat",)),
@@ -90,6 +91,14 @@ class _Finder:
     def _gelu(self, op: Operation) -> None:
         if op.attrs()["approximate"]:
             self._call("GELU", op, op.result(0), "pp_gelu", op.operand_source(0))
+
+    def _dropout(self, op: Operation) -> None:
+        (x, seed, rate), (result, mask) = op.operands_source(), op.results()
+        share, attributes = self._constants.number(rate), op.attrs()
+        is_plain = not attributes["is_test"] and attributes["mode"] == "upscale_in_train"
+        if is_plain and seed.initialized() and share and share < 1 and mask.use_empty():
+            insert = partial(_result_of, "pp_dropout", x, seed, share)
+            self.fuser.fuse("dropout", op, result, (x, seed), insert, usage.dtype_obstacle(x))
 
     def _root(self, op: Operation) -> None:
         norm = layers.find_rms_norm(op, self._constants)
