@@ -52,9 +52,9 @@ class ReduceGradients(Pass):
             _, late = _reductions(unit, update)
             if late.size > 1:
                 rank = unit.schedule.placement[update.stage]
-                reduced = _reduce_at_the_end(unit, update.gradient, rank, unit.rings.over(late).id)
+                summing = _reduce_at_the_end(unit, update.gradient, rank, unit.rings.over(late).id)
                 if len(holders[update.key]) > 1:
-                    collectives.keep_alone(reduced)
+                    collectives.keep_alone(summing)
 
 
 def _reductions(unit: Unit, update: Update) -> tuple[MeshAxis, MeshAxis]:
