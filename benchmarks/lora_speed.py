@@ -63,14 +63,14 @@ def main():
 
     import paddle_pp_passes as pp
     from paddle_pp_passes.training.config import load_config
-    from paddle_pp_passes.training.job import build_job
+    from paddle_pp_passes.training.setup import build_setup
 
     keys = "Model.lora=true", f"Optimizer={{lr: {RATE:f}, weight_decay: 0}}"
     keys += "Distributed.pp_degree=1", "Global.local_batch_size=1"
     keys += (f"Data.Train.dataset={{input_dir: null, max_seq_len: {arguments.length}}}",)
     config = load_config(CONFIG, [*keys, *arguments.o])
-    job = build_job(config)
-    pipe = pp.Pipeline(job.model, job.optimizer, job.input_spec, **job.keywords)
+    setup = build_setup(config)
+    pipe = pp.Pipeline(setup.model, setup.optimizer, setup.input_spec, **setup.keywords)
     steps = {"ours": pipe.step, "peft": their_step(config, pipe.state_dict())}
 
     seconds, rng = {name: [] for name in steps}, np.random.default_rng(0)

@@ -56,7 +56,7 @@ def add_adapters(
             layer.lora_A = shared[names[name]]
             layer.lora_B = _parameter(layer, [rank, outputs], nn.initializer.Constant(0), lr_ratio)
             layer.lora_dropout, layer.lora_scale = nn.Dropout(dropout), scale
-            object.__setattr__(layer, "__class__", _adapted(type(layer)))
+            object.__setattr__(layer, "__class__", _adapted(layer.__class__))
 
 
 def _parameter(layer: nn.Linear, shape: list[int], start: Any, rate: float) -> Tensor:

@@ -39,7 +39,8 @@ class Adapters:
         for layer in self._layers:
             layout = family.stored_as(f"{layer}.weight")
             modules.setdefault(family.layer_name(layer), {})[layer] = layout
-        tensors, section, float32 = {}, self._section, np.dtype("float32")
+        tensors: dict[str, LazyArray] = {}
+        section, float32 = self._section, np.dtype("float32")
         for name, parts in modules.items():
             layer, layout = next(iter(parts.items()))
             inputs, width = self._shapes[f"{layer}.weight"]
