@@ -53,8 +53,8 @@ def assert_last_gradients_are_pefts():
     ("name", "lora"),
     [
         ("gpt2", "{rank: 4}"),
-        ("qwen3", "{rank: 2, alpha: 3, rslora: true, target_modules: [q_proj, '*.down_proj']}"),
-        ("llama-biases", "{target_modules: [lm_head, layers.1.self_attn.o_proj], alpha: 48}"),
+        ("qwen3", "{rank: 2, alpha: 12, rslora: true, target_modules: [q_proj, '*.down_proj']}"),
+        ("llama-biases", "{target_modules: [lm_head, layers.1.self_attn.o_proj]}"),
     ],
 )
 def test_losses_and_gradients(name, lora):
