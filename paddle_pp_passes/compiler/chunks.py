@@ -60,7 +60,7 @@ def _excess(unit: Unit) -> float:
     """The forecast bytes by which the fullest rank is above its room."""
     search = unit.get(SCHEDULE_SEARCH)
     best = search.best(())
-    (room,) = (room for placement, room in search.options if placement == best.schedule.placement)
+    (room,) = (each.room for each in search.options if each.placement == best.schedule.placement)
     return max(peak - own for peak, own in zip(best.peaks, room, strict=True))
 
 

@@ -37,3 +37,10 @@ def test_the_choice_keeps_to_a_memory_limit():
 def test_gradients():
     pipe, _ = assert_trains_like_plain_paddle(WIDE, samples=8, accumulate_steps=2, **JOB)
     assert pipe._training.num_stages == 4
+
+
+def test_a_large_tied_weight_stays_on_one_rank():
+    config = GPTConfig(4096, 256, 16, 4, 16)
+    problem = Problem(lambda: GPT(config), partial(tokens, length=16)).fixed()
+    unit = problem.compile(accumulate_steps=4, vpp_degree=2, **JOB)
+    assert unit.schedule.placement == (0, 1, 1, 0)

@@ -10,6 +10,7 @@ from typing import ClassVar, Literal
 from pydantic import PositiveInt
 
 from paddle_pp_passes.analysis.cost.stage_costs import StageProfiler, in_flight_bytes, workload_of
+from paddle_pp_passes.analysis.cost.timing import CostModel
 from paddle_pp_passes.analysis.cost.weight_costs import WeightCosts
 from paddle_pp_passes.analysis.memory import MemoryReport
 from paddle_pp_passes.ir.facts import Result
@@ -37,8 +38,10 @@ class ScheduleSearch:
         """The fastest schedule, after `reserved` bytes are taken from each rank's room."""
         taken = reserved or [0.0] * len(self.options[0].room)
         options = tuple(
-            Option(placement, tuple(max(0.0, a - b) for a, b in zip(room, taken, strict=True)))
-            for placement, room in self.options
+            each._replace(
+                room=tuple(max(0.0, a - b) for a, b in zip(each.room, taken, strict=True))
+            )
+            for each in self.options
         )
         return fit(self.workload, options, _EFFORT)
 
@@ -114,8 +117,16 @@ class FitSchedule(Pass):
             for placement in candidate_placements(ranks, stages)
         }
         # The extra byte absorbs rounding, so that 1F1B itself always fits its own peak.
-        options = (Option(p, tuple(min(most, limit - n) + 1 for n in fixed[p])) for p in fixed)
+        rooms = {p: tuple(min(most, limit - n) + 1 for n in fixed[p]) for p in fixed}
+        options = (Option(p, rooms[p], _tied_seconds(unit, p, weights)) for p in fixed)
         return ScheduleSearch(workload, tuple(options), fixed)
+
+
+def _tied_seconds(unit: Unit, placement: StagePlacement, weights: WeightCosts) -> float:
+    homes = unit.weight_stages.items()
+    shared = (key for key, stages in homes if len({placement[stage] for stage in stages}) > 1)
+    nbytes = weights.of(shared).gradients
+    return nbytes and 2 * CostModel(unit).pipeline_link.gather_seconds(nbytes, 2)
 
 
 def schedule_pass(options: PipelineOptions) -> FitSchedule | BuildSchedule:

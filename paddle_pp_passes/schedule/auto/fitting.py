@@ -88,6 +88,8 @@ class Option(NamedTuple):
 
     placement: StagePlacement
     room: tuple[float, ...]
+    tied_seconds: float = 0.0
+    """What it takes after the last job to sum the gradients of weights that ranks share."""
 
 
 class Fitted(NamedTuple):
@@ -115,11 +117,12 @@ def least_makespan(workload: Workload, options: Sequence[Option]) -> float:
 @functools.lru_cache(maxsize=4)
 def fit(workload: Workload, options: tuple[Option, ...], effort: float) -> Fitted:
     """The shortest step within one of the options, or else the one that comes nearest to it."""
-    found: list[Fitted] = []
+    found: list[tuple[float, Fitted]] = []
     for attempt in _attempts(workload, options):
-        if all(attempt.bound < (1 - _WORTH_A_SEARCH) * each.makespan for each in found):
-            found.append(_search(workload, attempt, effort))
-    return min(found, key=lambda each: each.makespan)
+        if all(attempt.bound < (1 - _WORTH_A_SEARCH) * seconds for seconds, _ in found):
+            fitted = _search(workload, attempt, effort)
+            found.append((fitted.makespan + attempt.option.tied_seconds, fitted))
+    return min(found, key=lambda each: each[0])[1]
 
 
 def _attempts(workload: Workload, options: Sequence[Option]) -> list[_Attempt]:
@@ -138,14 +141,14 @@ def _attempts(workload: Workload, options: Sequence[Option]) -> list[_Attempt]:
         )
         for is_split in (False, True) if workload.may_split else (False,):
             costs = replace(split if is_split else whole, memory_limit=limits)
-            bound = lower_bound(placement, workload.microbatches, costs)
+            bound = lower_bound(placement, workload.microbatches, costs) + option.tied_seconds
             attempts.append(_Attempt(shortfall, bound, option, costs, is_split))
     attempts.sort(key=lambda attempt: attempt[:2])
     return [attempt for attempt in attempts if attempt.shortfall == attempts[0].shortfall]
 
 
 def _search(workload: Workload, attempt: _Attempt, effort: float) -> Fitted:
-    placement, rooms = attempt.option
+    placement, rooms, _ = attempt.option
     found = search(
         len(rooms), workload.microbatches, attempt.costs, placement=placement, effort=effort
     ).schedule
