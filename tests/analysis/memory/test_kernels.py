@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 import pytest
 
 from paddle_pp_passes.analysis.memory import estimate_memory
@@ -37,6 +38,21 @@ def compiled(make_layers, shape, is_free, device="cpu"):
 def test_every_op_peaks_at_exactly_the_predicted_bytes(make_layers, shape, is_free):
     x = np.random.default_rng(0).random(shape, np.float32)
     assert misses_by_op(compiled(make_layers, shape, is_free), x) == []
+
+
+def test_so_do_ops_whose_sizes_are_found_by_building_them():
+    functions = [
+        lambda x: paddle.fft.rfft(x, axis=1).abs(),
+        lambda x: x.median(1),
+        lambda x: F.interpolate(x, scale_factor=2, mode="linear", data_format="NCW"),
+        lambda x: F.max_pool1d(x, 3, 2)[:, ::2],
+    ]
+    model = zoo.SideBySide(list(map(zoo.Apply, functions)))
+    optimizer = paddle.optimizer.SGD(parameters=model.parameters())
+    spec = paddle.static.InputSpec([None] * 3)
+    unit = Compiler(model, optimizer, [spec], PipelineOptions()).training()
+    x = np.random.default_rng(0).random((4, 7, 12), np.float32)
+    assert misses_by_op(unit, x) == []
 
 
 def test_each_op_that_is_said_to_have_no_scratch_was_measured():
