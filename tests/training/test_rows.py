@@ -183,7 +183,7 @@ def test_the_estimate_is_reached_by_full_rows_alone(monkeypatch):
 
 
 def test_a_memory_limit_is_met_for_full_rows_before_the_first_step():
-    limit = int(0.9 * estimate_job(load_config("job.yaml")).peak_bytes)
+    limit = int(0.9 * estimate_config_memory(load_config("job.yaml")).peak_bytes)
     _, _, feeder = started(f"Distributed.pipeline.memory_limit={limit}")
     assert feeder.estimate_memory().peak_bytes <= limit
     with pytest.raises(MemoryLimitError):
