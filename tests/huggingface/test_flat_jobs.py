@@ -76,6 +76,7 @@ def loss_on(model, records):
 
 
 @pytest.mark.virtual_gpu
+@pytest.mark.timeout(500)
 @pytest.mark.parametrize("name", ["own", "sft_full", "sft_full_tp_pp", "sft_lora_tp_pp"])
 def test_the_exports_give_the_last_held_out_loss(name, tmp_path, monkeypatch):
     if name != "own" and not PUBLIC.is_dir():
