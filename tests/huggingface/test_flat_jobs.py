@@ -67,7 +67,7 @@ def loss_on(model, records):
     tokenizer, total, count = transformers.AutoTokenizer.from_pretrained("base"), 0.0, 0
     for record in records:
         prompt = TURN.format("user", record["src"][0]) + "<|im_start|>assistant\n"
-        answer = f"<think>\n\n</think>\n\n{record['tgt'][0]}<|im_end|>"
+        answer = f"<think>\n\n</think>\n\n{record['tgt'][0]}<|im_end|>\n"
         asked, learned = (tokenizer.encode(text) for text in (prompt, answer))
         labels = torch.tensor([[-100] * len(asked) + learned])
         total += model(torch.tensor([asked + learned]), labels=labels).loss.item() * len(learned)
@@ -95,8 +95,10 @@ def test_the_exports_give_the_last_held_out_loss(name, tmp_path, monkeypatch):
 
     load, lines = transformers.AutoModelForCausalLM.from_pretrained, metrics("out")
     assert run("export", "out", "hf", "--format", "hf").status == 0
-    models = [load("hf", dtype=torch.float32)]
-    if "full" not in name:
+    if "full" in name:  # The export has the master weights, and the run computed with them rounded.
+        models = [load("hf", dtype=torch.bfloat16).float()]
+    else:
+        models = [load("hf", dtype=torch.float32)]
         assert run("export", "out", "adapter", "--format", "peft").status == 0
         models.append(peft.PeftModel.from_pretrained(load("base", dtype=torch.float32), "adapter"))
     before, after = lines[0]["eval_loss_before"], lines[-1]["eval_loss"]
