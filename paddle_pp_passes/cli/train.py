@@ -7,13 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from paddle_pp_passes.cli.arguments import (
-    ConfigArgument,
-    OneProcess,
-    OverrideOption,
-    complain,
-    run_job,
-)
+from paddle_pp_passes.cli.arguments import ConfigArgument, OneProcess, OverrideOption, complain
 from paddle_pp_passes.runtime.launch import rank_process
 from paddle_pp_passes.runtime.launch.signals import Terminated
 
@@ -40,6 +34,7 @@ def train(
 ) -> None:
     """Train a job. Starts its ranks, unless a launcher already did."""
     from paddle_pp_passes.cli.progress import TrainingDisplay
+    from paddle_pp_passes.cli.running import run_job
     from paddle_pp_passes.training.run import train_job
 
     def work(training: TrainingConfig, is_rank: bool) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from paddle_pp_passes.cli.arguments import run_job
+from paddle_pp_passes.cli.running import run_job
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.planner.layout import Layout
 from paddle_pp_passes.targets.cuda.target import CUDAMachine
@@ -140,6 +140,7 @@ def test_an_override_may_use_the_other_generations_name():
         ("max_seq_len: 1e9", "job.yaml:3 (max_seq_len): "),
         ("lr_scheduler_type: cos", "lr_scheduler_type is 'cos'; it should be 'linear', 'cosine'"),
         ("sharding: stage4", "job.yaml:3: sharding is 'stage4'"),
+        ("template: glm4", "job.yaml:3: template glm4 is not one of qwen, "),
         ("stage: DPO", "stage is DPO"),
         ("optim: muon\nneftune: true", "job.yaml:4: neftune is true"),
         ("random_shuffle: false", "random_shuffle is false"),
@@ -246,6 +247,7 @@ def test_a_run_never_starts_on_other_data_or_over_their_checkpoint():
     write_inputs("")
     assert "train_dataset_path is required" in train("train_dataset_path=").errors
     assert "needs eval_dataset_path" in train("eval_dataset_path=", "do_eval=true").errors
+    assert "is train_dataset_path here" in train("train_dataset_path=gone.jsonl").errors
     Path("out/checkpoint-100").mkdir(parents=True)
     assert "PaddleFormers' checkpoint" in train().errors
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import difflib
+from pathlib import Path
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.training.formers import other_keys
@@ -65,6 +66,8 @@ class FlatFile:
             del values["Engine.accumulate_steps"]
         if not (args.model_name_or_path or self._sections.get("Model")):
             raise ConfigError("model_name_or_path is required: a Hugging Face name or a folder")
+        if template := values.get("Data.Train.dataset.chat_template"):
+            self._check_template(template)
         for key, value in values.items():
             if value is not None:
                 document.set(key, value)
@@ -87,6 +90,16 @@ class FlatFile:
             key = "a second number in split" if is_corpus else "eval_dataset_path"
             raise ConfigError(f"evaluation needs {key}; give it, or set do_eval: false")
 
+    def with_their_keys(self, message: str) -> str:
+        """An error of the run names keys of ours. Add what they are called in this file."""
+        source = "input_dir" if self.arguments.dataset_type == "pretrain" else "train_dataset_path"
+        paths = {
+            "Data.Train.dataset.input_dir": source,
+            "Data.Eval.dataset.input_dir": "eval_dataset_path",
+        }
+        named = [(key, name) for key, name in (KEYS | paths).items() if key in message]
+        return message + "".join(f"\n({key} is {self.spelling(name)} here)" for key, name in named)
+
     def unused(self) -> Unused:
         found, args = Unused(), self.arguments
         for key, value in self._given.items():
@@ -107,6 +120,15 @@ class FlatFile:
         if args.lora_alpha > 0:
             found.departures.append("lora_alpha counts here, while PaddleFormers' SFT ignores it")
         return found
+
+    def _check_template(self, name: str) -> None:
+        from paddle_pp_passes.training.data.templates import NAMES  # It loads NumPy.
+
+        if name not in NAMES and not Path(name).is_file():
+            raise ConfigError(
+                f"{self._origins['template']}: template {name} is not one of {', '.join(NAMES)}; "
+                "remove the key to use the model's own chat template"
+            )
 
     def _own_keys(self) -> Document:
         return Document(copy.deepcopy(self._sections))

@@ -132,7 +132,7 @@ def _sources(args: TrainerArguments, part: str, *, weighted: bool) -> Any:
 def _optimizer(args: TrainerArguments) -> dict[str, Any]:
     warmup = {"warmup": _positive(args.warmup_steps) or args.warmup_ratio}
     decay = warmup | {"total_steps": _positive(args.decay_steps)}
-    name, settings = {
+    schedules: dict[str, tuple[str, dict[str, Any]]] = {
         "constant": ("Constant", {}),
         "constant_with_warmup": ("ConstantWithWarmup", warmup),
         "linear": ("PolynomialWithWarmup", decay),
@@ -141,7 +141,8 @@ def _optimizer(args: TrainerArguments) -> dict[str, Any]:
             decay | {"min_lr": args.lr_end, "power": args.power},
         ),
         "cosine": ("CosineWithWarmup", decay | args.model_dump(include={"min_lr", "num_cycles"})),
-    }[args.lr_scheduler_type]
+    }
+    name, settings = schedules[args.lr_scheduler_type]
     clip = {"clip_norm": args.max_grad_norm} if args.max_grad_norm > 0 else None
     return {"Optimizer.lr": {"name": name, **settings}, "Optimizer.grad_clip": clip}
 
