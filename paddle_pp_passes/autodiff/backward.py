@@ -12,10 +12,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from paddle.autograd import backward_utils, ir_backward
-from paddle.base import core
-from paddle.base.libpaddle import pir
-
 from paddle_pp_passes.autodiff import empty
 from paddle_pp_passes.autodiff.activity import mark_active_values
 from paddle_pp_passes.autodiff.kernel_gradients import kernel_gradients
@@ -39,6 +35,7 @@ from paddle_pp_passes.ir.values import (
     is_tensor,
     value_id,
 )
+from paddle_pp_passes.paddle_internals.private import backward_utils, core, ir_backward, pir
 
 _PACKING = (ops.COMBINE, "builtin.split")
 

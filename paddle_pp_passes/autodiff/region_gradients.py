@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 import paddle
-from paddle.base.libpaddle import pir
 
 from paddle_pp_passes.autodiff.reach import (
     NEVER,
@@ -24,6 +23,7 @@ from paddle_pp_passes.autodiff.reach import (
 )
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.values import Operation, Value, ValueId, dtype_name, is_float, value_id
+from paddle_pp_passes.paddle_internals.private import pir
 
 PullBack = Callable[[list[Operation], Sequence[Value], Sequence[Flow], Sequence[Value]], list[Flow]]
 """Given ops, their results and those results' gradients, inserts the gradients of their inputs."""

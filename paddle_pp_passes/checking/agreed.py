@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import paddle
@@ -11,7 +12,12 @@ import paddle
 from paddle_pp_passes.frontend.replicas import Replicas
 from paddle_pp_passes.ir.distributed.collectives import Reduce
 
-_FUNCTIONS = {Reduce.SUM: np.sum, Reduce.MAX: np.max, Reduce.MIN: np.min, Reduce.PROD: np.prod}
+_FUNCTIONS: dict[Reduce, Any] = {
+    Reduce.SUM: np.sum,
+    Reduce.MAX: np.max,
+    Reduce.MIN: np.min,
+    Reduce.PROD: np.prod,
+}
 
 
 class AgreedReplicas(Replicas):
@@ -53,7 +59,7 @@ class AgreedReplicas(Replicas):
                         table.update({k: v if v is None else v.clone() for k, v in held.items()})
                     run(replica, number)
                     after[replica] = [dict(table) for table in tables]
-                found = {
+                found: dict[tuple[int, int], np.ndarray] = {
                     call: _FUNCTIONS[self._kinds[call]](arrays, 0).astype(arrays[0].dtype)
                     for call, arrays in self._given.items()
                 }

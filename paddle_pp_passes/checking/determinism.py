@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import _C_ops
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir import kernel_ops, ops
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.paddle_internals.patching import Patch, applied
+from paddle_pp_passes.paddle_internals.private import _C_ops
 
 # These still run, with the argument at that position set so that they draw nothing that counts.
 _DISARMED = {

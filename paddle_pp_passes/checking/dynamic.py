@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core
 
 from paddle_pp_passes.checking.agreed import AgreedReplicas
 from paddle_pp_passes.checking.determinism import without_randomness
@@ -24,6 +23,7 @@ from paddle_pp_passes.frontend.signature import Signature
 from paddle_pp_passes.frontend.tracer import gpu_kernels
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.paddle_internals.patching import applied, around
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime import randomness
 from paddle_pp_passes.runtime.device import Device
 from paddle_pp_passes.runtime.step_inputs import Feeds

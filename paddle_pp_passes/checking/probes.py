@@ -8,12 +8,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import paddle
-from paddle.base.libpaddle import pir
 
 from paddle_pp_passes.frontend import nested
 from paddle_pp_passes.frontend.returned import CountedLabels, Returned, is_any_tensor, objective
 from paddle_pp_passes.frontend.signature import Signature
 from paddle_pp_passes.ir.values import dtype_name
+from paddle_pp_passes.paddle_internals.private import pir
 
 INPUT, OUTPUT = "the input of ", "the output of "
 

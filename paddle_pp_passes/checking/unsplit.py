@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import _C_ops
 
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.values import FREE, TensorType
 from paddle_pp_passes.paddle_internals.patching import Patch
+from paddle_pp_passes.paddle_internals.private import _C_ops
 
 
 class Unsplit:

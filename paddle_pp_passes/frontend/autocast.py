@@ -12,13 +12,13 @@ from bisect import bisect_right
 from typing import Any
 
 import paddle.amp  # noqa: F401  Its function `auto_cast` hides the module of that name.
-from paddle.base import core
 
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.traits.table import current_name
 from paddle_pp_passes.ir.values import Program
 from paddle_pp_passes.paddle_internals.patching import Patch
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.targets.base import Target
 
 _AMP: Any = sys.modules["paddle.amp.auto_cast"]

@@ -19,6 +19,7 @@ from paddle_pp_passes.ir.values import (
     users,
     value_id,
 )
+from paddle_pp_passes.paddle_internals.private import _C_ops, _pir_ops
 
 
 def state_of(value: Value) -> str | None:
@@ -89,7 +90,7 @@ def append_zeros(states: Sequence[State], alignment: int) -> None:
         if buffer.name in views:
             # Copies the parts into one buffer, each aligned, and makes them views of it.
             details = zeros[0].dtype, True, False, True, 0.0, alignment > 1, alignment, -1
-            _keep(paddle._C_ops.coalesce_tensor_(zeros, *details, [], [])[1], buffer.name)
+            _keep(_C_ops.coalesce_tensor_(zeros, *details, [], [])[1], buffer.name)
 
 
 def _keep(value: Value, name: str) -> Value:
@@ -99,9 +100,9 @@ def _keep(value: Value, name: str) -> Value:
 
 
 def scale_in_place(target: Value, factor: float) -> Value:
-    return paddle._C_ops.scale_(target, factor, 0.0, True)
+    return _C_ops.scale_(target, factor, 0.0, True)
 
 
 def fetch(value: Value, column: int) -> None:
     """Have the executor return `value`, joined over the micro-batches, as its result `column`."""
-    paddle._pir_ops.fetch(value, f"fetch{column}", column).persistable = True
+    _pir_ops.fetch(value, f"fetch{column}", column).persistable = True

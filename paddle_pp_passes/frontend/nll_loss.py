@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 import paddle
-from paddle import _C_ops
 
 from paddle_pp_passes.paddle_internals.patching import Patch
+from paddle_pp_passes.paddle_internals.private import _C_ops
 
 
 def patches() -> list[Patch]:

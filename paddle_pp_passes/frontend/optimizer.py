@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import paddle
-from paddle import _C_ops
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend.model import Model, Weight
@@ -28,6 +27,7 @@ from paddle_pp_passes.frontend.optimizer_watch import (
 )
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.values import TensorType, Value, dtype_name, type_of
+from paddle_pp_passes.paddle_internals.private import _C_ops
 from paddle_pp_passes.targets.registry import HOST
 
 _SUPPORTED = (

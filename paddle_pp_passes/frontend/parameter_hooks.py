@@ -18,7 +18,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core
 
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.frontend.model import Model, Weight
@@ -32,6 +31,7 @@ from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.facts import Result
 from paddle_pp_passes.ir.values import Program, Value, ValueId, value_id
 from paddle_pp_passes.paddle_internals.patching import Patch, around
+from paddle_pp_passes.paddle_internals.private import core
 
 GRADIENT_FEED = "gradient"
 

@@ -9,9 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import paddle
-from paddle import _C_ops
-from paddle.base import core, framework
-from paddle.base.libpaddle import pir
 
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.labels import Label
@@ -25,6 +22,14 @@ from paddle_pp_passes.ir.values import (
     ValueId,
     dtype_name,
     value_id,
+)
+from paddle_pp_passes.paddle_internals.private import (
+    _C_ops,
+    _pir_ops,
+    core,
+    framework,
+    pir,
+    pir_core,
 )
 from paddle_pp_passes.targets.base import Target
 
@@ -50,7 +55,7 @@ def editing(program: Program) -> Iterator[None]:
     """Make Paddle's functions append ops to `program`, and leave the caller's mode as it was."""
     with (
         framework._dygraph_guard(None),
-        paddle.pir.core.program_guard(program),
+        pir_core.program_guard(program),
         without_call_stacks(),
         without_false_warnings(),
         without_autocast(),
@@ -263,7 +268,7 @@ def retype_vector(vector: Value, parts: Sequence[Value]) -> None:
 
 
 def pack(parts: Sequence[Value]) -> Value:
-    return paddle._pir_ops.builtin_combine(list(parts))
+    return _pir_ops.builtin_combine(list(parts))
 
 
 def reshape_type(value: Value, shape: tuple[int, ...]) -> None:
@@ -294,7 +299,7 @@ def is_host_feed(op: Operation) -> bool:
 @stencilled
 def _unnamed_data(tensor_type: TensorType, on_host: bool) -> Value:
     dtype, place = getattr(paddle, tensor_type.dtype), _CPU if on_host else core.Place()
-    return paddle._pir_ops.data("", list(tensor_type.shape), dtype, place)
+    return _pir_ops.data("", list(tensor_type.shape), dtype, place)
 
 
 def state(name: str, tensor_type: TensorType) -> Value:
@@ -319,7 +324,7 @@ def output(value: Value, name: str) -> None:
 
 def integers(values: Sequence[int]) -> Value:
     """A constant list, for an operand such as a shape."""
-    return paddle._pir_ops.full_int_array(list(values), paddle.int64, core.CPUPlace())
+    return _pir_ops.full_int_array(list(values), paddle.int64, core.CPUPlace())
 
 
 def python_op(name: str, function: Callable[..., object], operands: Sequence[Value]) -> Value:

@@ -11,10 +11,10 @@ from itertools import pairwise
 
 import numpy as np
 import paddle
-from paddle.base import core
 
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.values import Operation, Value, dtype_name
+from paddle_pp_passes.paddle_internals.private import core
 
 PRODUCT = "py_op.pp_grouped_product"
 TRANSPOSED = "py_op.pp_grouped_product_transposed"

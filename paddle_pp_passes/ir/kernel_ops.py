@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from paddle.base import core
-from paddle.base.libpaddle import pir
 
 from paddle_pp_passes.ir.values import Operation, Program, TensorType, Value
+from paddle_pp_passes.paddle_internals.private import core, pir
 
 Attribute = bool | str | np.float32 | float | tuple[int, ...]
 """A Python float is a double, and a tuple a list of int64."""

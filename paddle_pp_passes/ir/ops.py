@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import paddle
-from paddle.base.libpaddle import pir
 
 from paddle_pp_passes.ir.traits import traits_of
 from paddle_pp_passes.ir.values import (
@@ -20,6 +19,7 @@ from paddle_pp_passes.ir.values import (
     is_present,
     value_id,
 )
+from paddle_pp_passes.paddle_internals.private import pir
 
 COMBINE = "builtin.combine"
 OUTPUT = "builtin.shadow_output"

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import paddle
-from paddle.base.libpaddle import pir
 
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.values import Operation, Program, Value, is_float
+from paddle_pp_passes.paddle_internals.private import pir
 
 _MARK = "pp_own_gradient"
 _INCOMING = "pp_incoming"  # On what stands for an output's gradient: that output's position.

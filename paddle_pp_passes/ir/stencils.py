@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import paddle
-from paddle.base.libpaddle import pir
 
 from paddle_pp_passes.ir.values import Value
+from paddle_pp_passes.paddle_internals.private import _pir_ops, core, pir, pir_core
 
 _Build = TypeVar("_Build", bound=Callable[..., Any])
 _OPTIONS = pir.CloneOptions(False, True, False)
@@ -46,7 +46,7 @@ def _key_of(argument: Any) -> object:
 class _Stencil:
     def __init__(self, build: Callable[..., Any], arguments: Sequence[Any]) -> None:
         self._program = pir.Program()
-        with paddle.pir.core.program_guard(self._program):
+        with pir_core.program_guard(self._program):
             own = [_stand_in(each) if type(each) is pir.Value else each for each in arguments]
             self._results = build(*own)
         self._operands = [each for each in own if type(each) is pir.Value]
@@ -64,6 +64,6 @@ class _Stencil:
 
 
 def _stand_in(value: Value) -> Value:
-    own = paddle._pir_ops.data("operand", [], paddle.float32, paddle.base.core.Place())
+    own = _pir_ops.data("operand", [], paddle.float32, core.Place())
     own.set_type(value.type())
     return own

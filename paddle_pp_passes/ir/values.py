@@ -14,6 +14,7 @@ from paddle_pp_passes.ir.pir_types import OpBlock as OpBlock
 from paddle_pp_passes.ir.pir_types import Operation as Operation
 from paddle_pp_passes.ir.pir_types import Program as Program
 from paddle_pp_passes.ir.pir_types import Value as Value
+from paddle_pp_passes.paddle_internals.private import data_feeder
 
 ValueId: TypeAlias = int
 
@@ -72,7 +73,7 @@ class TensorType:
 
 def dtype_name(dtype: object) -> str:
     """The plain name of a Paddle dtype."""
-    return _DTYPE_NAMES.get(dtype) or str(paddle.base.data_feeder.convert_dtype(dtype))
+    return _DTYPE_NAMES.get(dtype) or str(data_feeder.convert_dtype(dtype))
 
 
 def numpy_dtype(name: str) -> np.dtype:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 import paddle
-from paddle import _C_ops
 
 from paddle_pp_passes.ir.values import ITEM_BYTES, Value, dtype_name
+from paddle_pp_passes.paddle_internals.private import _C_ops
 
 BIND = "pd_op.set_"
 """Its result has, in place of its first operand's buffer, a part of the second's. Reads neither."""

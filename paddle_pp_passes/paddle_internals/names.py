@@ -16,8 +16,8 @@ from pathlib import Path
 from types import FunctionType
 
 _PACKAGE = Path(__file__).parents[1]
-# `pp.register()` looks for its own names, and the other file has those of another library.
-_LEFT_OUT = frozenset({"strategy", "paddleformers.py"})
+# `pp.register()` looks for its own names, and the last file has those of another library.
+_LEFT_OUT = frozenset({"strategy", "engine.py", "paddleformers.py"})
 _PIR_TYPES = "pir_types.py"
 _PIR = "paddle.base.libpaddle.pir"
 _NAMED_TUPLE = frozenset({"_asdict", "_field_defaults", "_fields", "_make", "_replace"})
@@ -79,7 +79,10 @@ class _Uses(ast.NodeVisitor):
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         for each in node.names:
-            self._imported[each.asname or each.name] = name = f"{node.module}.{each.name}"
+            name = f"{node.module}.{each.name}"
+            if node.module == f"{__package__}.private":
+                name = _passed_on()[each.name]
+            self._imported[each.asname or each.name] = name
             self._use(name, node)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> None:
@@ -127,6 +130,11 @@ class _Uses(ast.NodeVisitor):
 
     def _where(self, node: ast.stmt | ast.expr) -> str:
         return f"{self._path.name}:{node.lineno}"
+
+
+@functools.cache
+def _passed_on() -> dict[str, str]:
+    return _Uses(Path(__file__).with_name("private.py"))._imported
 
 
 def _is_private(name: str) -> bool:

@@ -14,7 +14,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from paddle.base import core
 
 from paddle_pp_passes.analysis.places import Places
 from paddle_pp_passes.errors import Error, PeerError
@@ -25,6 +24,7 @@ from paddle_pp_passes.ir.step.plan import Job, RankPlan
 from paddle_pp_passes.ir.step.segments import Take, segments_of
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import Operation, Program, Value, type_of
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime.device import Connection, Device
 from paddle_pp_passes.runtime.failures import op_failure, tag_ops
 from paddle_pp_passes.runtime.program_executor import ProgramExecutor, Values

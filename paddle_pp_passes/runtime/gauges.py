@@ -6,8 +6,6 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from paddle import _C_ops
-
 from paddle_pp_passes.analysis.places import Places
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.distributed import streams
@@ -15,6 +13,7 @@ from paddle_pp_passes.ir.split import SubProgram, tensor_inputs
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.step.plan import Job, RankPlan
 from paddle_pp_passes.ir.values import Operation, Value, dtype_name, is_tensor, users, value_id
+from paddle_pp_passes.paddle_internals.private import _C_ops
 
 # A float16 could not hold the square of 256.
 _MEASURED_IN = {"float16": "float32"} | {each: each for each in ("bfloat16", "float32", "float64")}

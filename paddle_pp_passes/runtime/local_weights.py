@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 import paddle
-from paddle.base import core
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.values import TensorType, dtype_name
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime.checkpoint.parts import Part
 from paddle_pp_passes.runtime.states import StateStore
 from paddle_pp_passes.runtime.training_state import TrainingState

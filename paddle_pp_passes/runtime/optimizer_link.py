@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from paddle.base import core
-
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir.step.state import StateKind
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime import state_dicts
 from paddle_pp_passes.runtime.training_state import TrainingState
 

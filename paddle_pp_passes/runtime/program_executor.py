@@ -6,13 +6,12 @@ import ctypes
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from paddle.base import core
-
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.split import SubProgram
 from paddle_pp_passes.ir.step.segments import Segment, skip_gc_sets
 from paddle_pp_passes.ir.values import is_tensor
+from paddle_pp_passes.paddle_internals.private import core
 
 Values = dict[str, Any]
 """A micro-batch's `core.DenseTensor`s. One that was freed keeps its shape, which ops may read."""

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import paddle
-from paddle.base import core
 
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.targets.registry import HOST
 
 

@@ -6,11 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from paddle.base import core
-
 from paddle_pp_passes.ir.step import reached, state
 from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.unit import Unit
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime import weights
 from paddle_pp_passes.runtime.states import Held, StateStore, held_in
 from paddle_pp_passes.runtime.transport.peers import Peers

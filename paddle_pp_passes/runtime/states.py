@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from paddle.base import core
 
 from paddle_pp_passes.ir.step.state import State, StateKind
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime.checkpoint.parts import Part
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from paddle.base import core
 
 from paddle_pp_passes.errors import RunError
 from paddle_pp_passes.ir.step import reached, state
 from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.unit import Unit
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime import relayout, weights
 from paddle_pp_passes.runtime.changes import WeightWatch
 from paddle_pp_passes.runtime.checkpoint.parts import Part

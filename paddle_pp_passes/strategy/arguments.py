@@ -33,7 +33,7 @@ def _layers_within_a_stage(parent: paddle.nn.Layer) -> Iterator[tuple[paddle.nn.
         stages = {getattr(each, "pipeline_stage_index", None) for each in owners}
         is_called = type(layer).forward is not paddle.nn.Layer.forward  # A LayerList is not.
         if is_called and len(stages) == 1 and None not in stages:
-            yield layer, dist.auto_parallel.get_mesh().get_mesh_with_dim("pp", *stages)
+            yield layer, dist.get_mesh().get_mesh_with_dim("pp", *stages)
         else:
             yield from _layers_within_a_stage(layer)
 

@@ -14,9 +14,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import paddle
-from paddle.distributed import collective
-from paddle.distributed.auto_parallel.static import pir_pass
-from paddle.distributed.auto_parallel.static.process_group import get_process_group
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend.mutation import isolate_mutations
@@ -26,6 +23,7 @@ from paddle_pp_passes.ir.distributed.topology import Mesh, Ring
 from paddle_pp_passes.ir.labels import Role
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import Operation, Program, Value
+from paddle_pp_passes.paddle_internals.engine import collective, get_process_group, pir_pass
 from paddle_pp_passes.paddle_internals.patching import Patch, applied, around
 from paddle_pp_passes.passes import run_passes
 from paddle_pp_passes.passes.backend import backend_for

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from paddle.base import core
-
 from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.ir.unit import Unit
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime.device import device_for
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from paddle.distributed.auto_parallel.static.converter import Converter
 
 from paddle_pp_passes.errors import ConfigError
+from paddle_pp_passes.paddle_internals.engine import Converter
 from paddle_pp_passes.paddle_internals.patching import applied, around
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime.transport.gloo_groups import join_group
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.strategy.compilation import ENGINE, on_cpu
@@ -71,7 +72,7 @@ def _own_part(tensor: Any, wanted: dict[str, list[int]]) -> Any:
         whole = tensor.numpy() if tensor._is_initialized() else None
     if whole is None or not is_here:
         return None
-    part = paddle.base.core.DenseTensor()
+    part = core.DenseTensor()
     part.set(np.array(Converter.slice_with_dist_attr(whole, wanted)), paddle.CPUPlace())
     return part
 

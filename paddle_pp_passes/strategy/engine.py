@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import unique_name
 
 from paddle_pp_passes.errors import ConfigError, Error
 from paddle_pp_passes.frontend.tracer.state.history import History
 from paddle_pp_passes.paddle_internals.patching import applied, around
+from paddle_pp_passes.paddle_internals.private import unique_name
 from paddle_pp_passes.runtime.transport.gloo_groups import global_store
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.strategy import tracing

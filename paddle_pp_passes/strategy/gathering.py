@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from paddle.distributed.auto_parallel.static.converter import Converter
 
+from paddle_pp_passes.paddle_internals.engine import Converter
 from paddle_pp_passes.runtime.transport.peers import Peers
 
 DistAttr = dict[str, list[int]]

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from paddle.base.framework import EagerParamBase
-
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend import parameter_hooks
 from paddle_pp_passes.paddle_internals.patching import around
+from paddle_pp_passes.paddle_internals.private import EagerParamBase
 
 _WAY_ROUND = (
     "dist.to_static never runs a parameter's hooks. Use pp.Pipeline, which does; or use "

@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import paddle
-from paddle.distributed.auto_parallel.static.pir_pass import ReshardPasses
-from paddle.distributed.auto_parallel.static.reshard_funcs.base_reshard_func import (
-    copy_dist_attr_with_new_member,
-)
-
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.values import Operation, Program
+from paddle_pp_passes.paddle_internals.engine import ReshardPasses, copy_dist_attr_with_new_member
+from paddle_pp_passes.paddle_internals.private import _C_ops
 from paddle_pp_passes.schedule import Kind
 from paddle_pp_passes.strategy.meshes import MeshRoute
 from paddle_pp_passes.strategy.stages import crosses_ranks
@@ -84,7 +80,7 @@ def _relay(op: Operation, route: MeshRoute, placement: Sequence[int]) -> None:
             mesh = route.meshes[placement[stage]]
             there = copy_dist_attr_with_new_member(there, new_process_mesh=mesh)
         with builder.inserting(Label(labels.role(op), stage), before=op):
-            value = paddle._C_ops.reshard_v2(value, there)
+            value = _C_ops.reshard_v2(value, there)
     op.result(0).replace_all_uses_with(value)
     op.erase()
 

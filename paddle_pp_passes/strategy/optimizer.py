@@ -19,6 +19,7 @@ from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend.optimizer_watch import SETTINGS, described
 from paddle_pp_passes.ir.values import TensorType, Value, type_of
 from paddle_pp_passes.paddle_internals.patching import around
+from paddle_pp_passes.paddle_internals.private import pir_core
 from paddle_pp_passes.runtime import state_dicts
 from paddle_pp_passes.strategy.gradient_hooks import refuse_earlier_hooks, refuse_hooks
 
@@ -230,7 +231,7 @@ class EngineUpdate:
         tensor, rate = self._tensor(pair[0]), self._inner._global_learning_rate()
         if (factor := _factor(tensor)) != 1:
             first = paddle.nn.initializer.Constant(self._inner.get_lr() * factor)
-            rate = paddle.pir.core.create_persistable_value(
+            rate = pir_core.create_persistable_value(
                 rate.dtype, [], name=f"{tensor.name}_rate_0", initializer=first
             )
         self._rates[rate.name] = tensor, type_of(rate)

@@ -10,9 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from paddle.autograd.backward_utils import get_real_op_inputs
-from paddle.base.libpaddle import pir
-
 from paddle_pp_passes.autodiff.own_rules import copy_backward, is_linear
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.frontend.tracer.failures import explain
@@ -20,6 +17,7 @@ from paddle_pp_passes.ir import builder, ops, own_gradient
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.values import Operation, Program, Value, value_id
 from paddle_pp_passes.paddle_internals.patching import Patch, around
+from paddle_pp_passes.paddle_internals.private import get_real_op_inputs, pir
 
 GRADIENT_OF_AN_OP = "paddle.base.core:call_vjp"
 _NUMBER = "pp_rule"  # On a rule and on its marker. It survives Paddle's copy of the program.

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
-from paddle.distributed.auto_parallel import interface
 
 from paddle_pp_passes.ir import labels, ops
 from paddle_pp_passes.ir.values import Program
+from paddle_pp_passes.paddle_internals.engine import interface
 from paddle_pp_passes.paddle_internals.patching import Patch
 from paddle_pp_passes.strategy.meshes import RESHARD
 

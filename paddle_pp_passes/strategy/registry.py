@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import paddle
-from paddle.distributed.passes.pass_base import PassBase
 
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.frontend import imported
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import Program
+from paddle_pp_passes.paddle_internals.engine import PassBase
 from paddle_pp_passes.paddle_internals.patching import Patch
 from paddle_pp_passes.passes import new_pass, registered_passes, run_passes
 from paddle_pp_passes.strategy.core_plan import to_core_plan

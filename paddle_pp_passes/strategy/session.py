@@ -20,6 +20,7 @@ from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.ir.values import FREE, Operation, TensorType, type_of
 from paddle_pp_passes.options import PipelineOptions
+from paddle_pp_passes.paddle_internals.private import dygraph
 from paddle_pp_passes.passes.imported.check_gradients import SQUARES
 from paddle_pp_passes.passes.plan.verify import trace_of
 from paddle_pp_passes.runtime.device import Connection, device_for
@@ -121,7 +122,7 @@ class Session:
             if not self._update.scales_loss:  # As in dynamic mode, an overflow keeps the buffers.
                 step.keep(self._buffers)
         # `DistModel` calls in static mode, in which a Python op crashes when it makes a tensor.
-        with paddle.base.dygraph.guard(place), in_program_order():
+        with dygraph.guard(place), in_program_order():
             executor = self._executor = self._executor or self._load(place)
             where = f"on rank {paddle.distributed.get_rank()} at step {self.steps_done + 1}"
             with executor.explaining(self.compiled.unit, where):

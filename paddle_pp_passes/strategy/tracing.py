@@ -7,11 +7,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import paddle
-from paddle.distributed.auto_parallel.placement_type import to_placements
-from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
-from paddle.distributed.auto_parallel.static.utils import to_list
-from paddle.jit.dy2static.parameter_recorder import ParametersRecorder
-from paddle.jit.dy2static.program_translator import ConcreteProgram
 
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.frontend import nll_loss
@@ -24,7 +19,14 @@ from paddle_pp_passes.frontend.tracer.state.history import History
 from paddle_pp_passes.frontend.tracing import evaluation_mode, layer_log
 from paddle_pp_passes.ir import builder, ops, own_gradient
 from paddle_pp_passes.ir.values import Program, Value
+from paddle_pp_passes.paddle_internals.engine import DistributedInputSpec, to_list, to_placements
 from paddle_pp_passes.paddle_internals.patching import Patch
+from paddle_pp_passes.paddle_internals.private import (
+    ConcreteProgram,
+    ParametersRecorder,
+    _pir_ops,
+    pir_core,
+)
 from paddle_pp_passes.strategy import regions, settings
 from paddle_pp_passes.strategy.arguments import moving_arguments
 from paddle_pp_passes.strategy.changes import ForwardWatch
@@ -115,7 +117,7 @@ def _trace(engine: Any, mode: str, tracer: Tracer) -> Traced:
 def _placed(feed: Value, spec: Any) -> Value:
     if not isinstance(spec, DistributedInputSpec):
         return feed
-    return paddle._pir_ops.shard_tensor(feed, spec.mesh, to_placements(spec.dims_mapping, spec))
+    return _pir_ops.shard_tensor(feed, spec.mesh, to_placements(spec.dims_mapping, spec))
 
 
 def _patches() -> Iterator[Patch]:
@@ -138,7 +140,7 @@ def _refuse_tensor_tests(program: Program) -> None:
 def _startup_program(tensors: Sequence[paddle.Tensor]) -> Program:
     """Paddle's passes look for each parameter there. Those that exist are not made again."""
     main, startup, recorder = builder.new_program(), builder.new_program(), ParametersRecorder()
-    with builder.editing(main), paddle.pir.core.program_guard(main, startup):
+    with builder.editing(main), pir_core.program_guard(main, startup):
         for tensor in tensors:
             recorder.get(main, tensor)
     return startup

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
-from paddle.pir.core import _convert_into_value
 
 from paddle_pp_passes.frontend.tracer import calls, journal, numbers
 from paddle_pp_passes.frontend.tracer.callers import current_line, is_users
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.values import FREE, Value, type_of
 from paddle_pp_passes.paddle_internals.patching import Patch, around
+from paddle_pp_passes.paddle_internals.private import _convert_into_value
 
 _LAYER = paddle.nn.Layer
 _SET_ATTRIBUTE, _REGISTER_BUFFER = _LAYER.__setattr__, _LAYER.register_buffer

@@ -15,7 +15,6 @@ from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 import paddle
-from paddle.pir.core import _convert_into_value
 
 from paddle_pp_passes.frontend.tracer.callers import (
     current_line,
@@ -28,6 +27,7 @@ from paddle_pp_passes.frontend.tracer.failures import Refusal
 from paddle_pp_passes.frontend.tracer.flow.conversion import Conversions, StartAgain, has_source
 from paddle_pp_passes.frontend.tracer.state import bytecode, draws, watch
 from paddle_pp_passes.ir import ops
+from paddle_pp_passes.paddle_internals.private import _convert_into_value, dygraph
 
 _Handler = Callable[[FrameType], Any]
 _HERE = Path(__file__).parent
@@ -140,7 +140,7 @@ class Calls:
         """What a module does while it is imported is not the forward's doing."""
         self._import, frame.f_trace_lines = frame, False
         self._importing.enter_context(watch.paused())
-        self._importing.enter_context(paddle.base.dygraph.guard())
+        self._importing.enter_context(dygraph.guard())
 
         def on_event(frame: FrameType, event: str, _: Any) -> Any:
             if event == "return":

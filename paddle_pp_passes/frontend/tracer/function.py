@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import paddle
-from paddle.base import framework
-from paddle.jit.dy2static.program_translator import graph_tracing_guard
 
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.frontend.tracer import journal, views
@@ -26,6 +24,7 @@ from paddle_pp_passes.garbage import without_collection
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.values import Program, Value
 from paddle_pp_passes.paddle_internals.patching import Patch
+from paddle_pp_passes.paddle_internals.private import framework, graph_tracing_guard, pir_core
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,7 @@ class _Try:
         patches = [*tracer.patches, *self.variables.patches()]
         with ExitStack() as stack:
             stack.enter_context(framework._dygraph_guard(None))
-            stack.enter_context(paddle.pir.core.program_guard(self.program, builder.new_program()))
+            stack.enter_context(pir_core.program_guard(self.program, builder.new_program()))
             stack.enter_context(graph_tracing_guard(self.program))
             stack.enter_context(builder.without_false_warnings())
             stack.enter_context(tracer.history.conversions.applied())

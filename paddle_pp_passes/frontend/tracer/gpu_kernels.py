@@ -13,14 +13,12 @@ from typing import Any
 import numpy as np
 import paddle
 import paddle.nn.functional as F
-from paddle import _C_ops
-from paddle.nn.functional import sdpa
-from paddle.pir.core import _convert_into_value
 
 from paddle_pp_passes.frontend.tracer.numbers import shape_of
 from paddle_pp_passes.ir import kernel_ops
 from paddle_pp_passes.ir.values import FREE, TensorType, Value, dtype_name, type_of
 from paddle_pp_passes.paddle_internals.patching import Patch
+from paddle_pp_passes.paddle_internals.private import _C_ops, _convert_into_value, framework, sdpa
 
 _ATTENTION_ATTRIBUTES = ("dropout", "causal", "return_softmax", "is_test", "rng_name")
 _ATTENTION_FLAGS = {"FLAGS_cudnn_deterministic": False, "FLAGS_flash_attn_version": 2}
@@ -67,7 +65,7 @@ def _flags() -> list[Patch]:
             return {names[0]: _ATTENTION_FLAGS[names[0]]}
         return original(names)
 
-    return [(owner, "get_flags", get_flags) for owner in (paddle, paddle.base.framework)]
+    return [(owner, "get_flags", get_flags) for owner in (paddle, framework)]
 
 
 def _causal_softmax(x: Any) -> Any:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
-from paddle.pir.core import _convert_into_value
 
 from paddle_pp_passes.frontend.tracer import calls, journal
 from paddle_pp_passes.frontend.tracer.callers import user_frame
 from paddle_pp_passes.paddle_internals.patching import Patch
+from paddle_pp_passes.paddle_internals.private import _convert_into_value
 
 _VALUE, _TENSOR = paddle.pir.Value, paddle.Tensor
 _RAW = object.__getattribute__

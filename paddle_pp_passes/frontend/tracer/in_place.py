@@ -14,12 +14,6 @@ from typing import Any
 import numpy as np
 import paddle
 import paddle.nn.functional as F
-from paddle import _C_ops
-from paddle.base import core
-from paddle.base.variable_index import _setitem_static
-from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
-from paddle.pir.core import _convert_into_value
-from paddle.utils import inplace_utils
 
 from paddle_pp_passes.frontend.tracer import journal
 from paddle_pp_passes.frontend.tracer.numbers import shape_of
@@ -27,6 +21,14 @@ from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.traits import definitions
 from paddle_pp_passes.ir.values import Value, dtype_name, is_tensor
 from paddle_pp_passes.paddle_internals.patching import Patch
+from paddle_pp_passes.paddle_internals.private import (
+    _C_ops,
+    _convert_into_value,
+    _global_inplace_map,
+    _setitem_static,
+    core,
+    inplace_utils,
+)
 
 Function = Callable[..., Any]
 _INITIALIZE = paddle.nn.initializer.Initializer.__call__

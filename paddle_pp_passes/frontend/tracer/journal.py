@@ -13,14 +13,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import paddle
-from paddle.base.libpaddle import pir
 
 from paddle_pp_passes.frontend.tracer.callers import current_line
 from paddle_pp_passes.frontend.tracer.failures import Refusal
 from paddle_pp_passes.ir import builder, ops, own_gradient
 from paddle_pp_passes.ir.values import Operation, Value, is_float, value_id
+from paddle_pp_passes.paddle_internals.private import _C_ops, pir
 
-_ASSIGN_OUT = paddle._C_ops.assign_out_
+_ASSIGN_OUT = _C_ops.assign_out_
 
 
 @dataclass(frozen=True, eq=False)

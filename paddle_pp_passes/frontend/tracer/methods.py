@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import _C_ops
-from paddle.tensor import creation
 
 from paddle_pp_passes.frontend.tracer import calls, journal, numbers
 from paddle_pp_passes.frontend.tracer.callers import user_frame
@@ -18,6 +16,7 @@ from paddle_pp_passes.frontend.tracer.state.heap import has_type
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.values import FREE, Value, is_float
 from paddle_pp_passes.paddle_internals.patching import Patch, Wrapper
+from paddle_pp_passes.paddle_internals.private import _C_ops, creation, pir_core
 
 _VALUE = paddle.pir.Value
 _STOP_GRADIENT, _GRAD, _TO_TENSOR = _VALUE.stop_gradient, paddle.grad, creation._to_tensor_static
@@ -52,9 +51,9 @@ def patches() -> Iterator[Patch]:
         lambda x: x.is_sparse_coo_tensor_type() or x.is_sparse_csr_tensor_type(),
     )
     yield (
-        paddle.pir.core,
+        pir_core,
         "create_parameter",
-        _refusing_new_weights(paddle.pir.core.create_parameter),
+        _refusing_new_weights(pir_core.create_parameter),
     )
 
 

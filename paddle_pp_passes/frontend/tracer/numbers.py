@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base.dygraph.math_op_patch import TensorSize
-from paddle.pir.core import _convert_into_value
 
 from paddle_pp_passes.frontend.tracer import calls, scalars
 from paddle_pp_passes.frontend.tracer.callers import user_frame
 from paddle_pp_passes.frontend.tracer.state.heap import has_type
 from paddle_pp_passes.ir.values import FREE, Value, dtype_name
+from paddle_pp_passes.paddle_internals.private import TensorSize, _convert_into_value
 
 _VALUE = paddle.pir.Value
 _STATIC_SHAPE = _VALUE.shape

@@ -9,12 +9,12 @@ from typing import Any
 
 import paddle
 import paddle.nn.functional as F
-from paddle.pir.core import _convert_into_value
 
 from paddle_pp_passes.frontend.tracer import journal
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.values import Value, is_float
 from paddle_pp_passes.paddle_internals.patching import Around, Patch
+from paddle_pp_passes.paddle_internals.private import _convert_into_value
 
 
 @functools.cache

@@ -9,7 +9,6 @@ from typing import Any
 
 import paddle
 from paddle.autograd import PyLayerContext
-from paddle.pir.core import _convert_into_value
 
 from paddle_pp_passes.frontend.tracer import calls, journal
 from paddle_pp_passes.frontend.tracer.callers import current_line
@@ -18,6 +17,7 @@ from paddle_pp_passes.frontend.tracer.numbers import shape_of
 from paddle_pp_passes.ir import builder, ops, own_gradient
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.values import Operation, Value, is_float, users
+from paddle_pp_passes.paddle_internals.private import _convert_into_value
 
 
 class _Context(PyLayerContext):

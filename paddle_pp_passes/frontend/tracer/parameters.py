@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import paddle
-from paddle.base.dygraph.base import NON_PERSISTABLE_VAR_NAME_SUFFIX
-from paddle.jit.dy2static.parameter_recorder import ParametersRecorder, _global_parameter_recorder
 
 from paddle_pp_passes.frontend.tracer import call_stacks, journal
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.values import Program, Value, type_of
 from paddle_pp_passes.paddle_internals.patching import Patch
+from paddle_pp_passes.paddle_internals.private import (
+    NON_PERSISTABLE_VAR_NAME_SUFFIX,
+    ParametersRecorder,
+    _global_parameter_recorder,
+    pir_core,
+)
 
 
 def as_states() -> Patch:
@@ -46,8 +50,8 @@ def _state(program: Program, tensor: paddle.Tensor) -> Value:
 
 def _parameter(program: Program, tensor: paddle.Tensor) -> Value:
     # Paddle goes through the whole startup program for each new parameter.
-    earlier = paddle.pir.core.switch_startup_program(builder.new_program())
+    earlier = pir_core.switch_startup_program(builder.new_program())
     try:
         return ParametersRecorder.get(_global_parameter_recorder, program, tensor)
     finally:
-        paddle.pir.core.switch_startup_program(earlier)
+        pir_core.switch_startup_program(earlier)

@@ -9,11 +9,6 @@ from types import BuiltinMethodType
 from typing import Any
 
 import paddle
-from paddle.autograd.py_layer import PyLayer, PyLayerMeta
-from paddle.jit.dy2static import convert_call_func
-from paddle.jit.dy2static.program_translator import StaticFunction
-from paddle.nn.initializer.lazy_init import lazy_init_helper
-from paddle.nn.layer import layers
 
 from paddle_pp_passes.frontend.tracer import (
     buffers,
@@ -36,6 +31,14 @@ from paddle_pp_passes.frontend.tracer.flow import explicit
 from paddle_pp_passes.frontend.tracer.state import draws
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.paddle_internals.patching import Patch, applied
+from paddle_pp_passes.paddle_internals.private import (
+    PyLayer,
+    PyLayerMeta,
+    StaticFunction,
+    convert_call_func,
+    layers,
+    lazy_init_helper,
+)
 
 StandIn = Callable[[Any], Any]
 """Gives the replacement of a function that the model has kept by another name."""

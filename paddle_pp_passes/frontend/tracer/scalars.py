@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import _C_ops
 
 from paddle_pp_passes.frontend.tracer.state.heap import has_type
 from paddle_pp_passes.ir.values import Value, dtype_name
 from paddle_pp_passes.paddle_internals.patching import Patch
+from paddle_pp_passes.paddle_internals.private import _C_ops
 
 _SCALE, _CLIP = _C_ops.scale, _C_ops.clip
 _FULL_LIKE, _FLOOR_DIVIDE = _C_ops.full_like, _C_ops.floor_divide

@@ -13,11 +13,12 @@ from paddle_pp_passes.frontend.tracer import numbers
 from paddle_pp_passes.frontend.tracer.state.heap import has_type
 from paddle_pp_passes.ir.values import Value
 from paddle_pp_passes.paddle_internals.patching import Around, Patch
+from paddle_pp_passes.paddle_internals.private import _C_ops
 
 
 def patches() -> Iterator[Patch]:
     yield paddle.nn.functional, "nll_loss", Around(_with_four_axes)
-    yield paddle._C_ops, "pad", Around(_by_traced_amounts)
+    yield _C_ops, "pad", Around(_by_traced_amounts)
     yield paddle, "randperm", Around(_of_a_traced_length)
     for owner in (paddle.pir.Value, paddle):
         yield owner, "repeat_interleave", Around(_by_a_traced_count)

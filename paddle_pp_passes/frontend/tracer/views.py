@@ -28,6 +28,7 @@ from paddle_pp_passes.ir.values import (
     type_of,
     value_id,
 )
+from paddle_pp_passes.paddle_internals.private import _C_ops, pir
 
 # These are what Paddle's dynamic mode makes views of, not what its executor does.
 _STRIDING = frozenset({"slice", "strided_slice", "transpose", "diagonal"})
@@ -35,7 +36,7 @@ _RESHAPING = frozenset({"reshape", "flatten"})  # Of a strided tensor, these may
 _VIEWS = _STRIDING | _RESHAPING | {"squeeze", "unsqueeze"}
 _OTHER_VIEWS = frozenset({"unbind", "as_real", "as_complex", "real", "imag"})
 _SHAPES = frozenset({"shape", "shape64", "numel"})
-_ASSIGN_OUT = paddle._C_ops.assign_out_
+_ASSIGN_OUT = _C_ops.assign_out_
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ class _Block:
             for memory, event in unsure.items():
                 self._events[memory] = (*self._events.get(memory, ()), event)
             if op.name() == ops.WHILE and unsure:  # The next turn reads after the write.
-                for value in paddle.base.libpaddle.pir.get_used_external_value(block):
+                for value in pir.get_used_external_value(block):
                     if value.initialized() and self._of(value).memory in unsure:
                         raise _unsure(unsure[self._of(value).memory])
         self._define_carried(list(zip(op.results(), choices, strict=True)), op)

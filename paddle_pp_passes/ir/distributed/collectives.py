@@ -7,7 +7,6 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import paddle
-from paddle import _C_ops
 
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.hardware import Hardware, Link
@@ -15,6 +14,7 @@ from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.ir.traits import Family, names_in
 from paddle_pp_passes.ir.values import FREE, Operation, Value, dtype_name, type_of
+from paddle_pp_passes.paddle_internals.private import _C_ops
 
 SEND = "pd_op.send_v2"
 RECEIVE = "pd_op.recv_v2"

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 import paddle
-from paddle import _C_ops
-from paddle.base import core
 
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.stencils import stencilled
 from paddle_pp_passes.ir.traits.definitions import executor_takes_for_communication
 from paddle_pp_passes.ir.values import Operation, Program, Value
+from paddle_pp_passes.paddle_internals.private import _C_ops, core
 
 SYNCS = frozenset({"pd_op.sync_calc_stream", "pd_op.sync_comm_stream"})
 ALIAS = "pd_op.share_data"

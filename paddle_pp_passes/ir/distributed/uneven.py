@@ -10,10 +10,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import paddle
-from paddle import _C_ops
 
 from paddle_pp_passes.ir.distributed import collectives, streams
 from paddle_pp_passes.ir.values import Value
+from paddle_pp_passes.paddle_internals.private import _C_ops
 
 
 class _End(NamedTuple):

@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import paddle
-
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.sizes.formulas import Formula, Size, derive
 from paddle_pp_passes.ir.sizes.rules import KnownSizes
@@ -17,6 +15,7 @@ from paddle_pp_passes.ir.traits import traits_of
 from paddle_pp_passes.ir.traits.axes import result_slots
 from paddle_pp_passes.ir.traits.definitions import definition
 from paddle_pp_passes.ir.values import HALVES, Operation, TensorType, Value, dtype_name, is_tensor
+from paddle_pp_passes.paddle_internals.private import _pir_ops
 
 # For an op's free sizes: primes, which no rounding keeps, in a rising and in a falling order.
 _TRIALS = ((211, 223, 227, 229, 233, 239, 241), (9029, 9013, 9011, 9007, 9001, 8999, 8971))
@@ -82,7 +81,7 @@ def _shapes(name: str, arguments: tuple[Any, ...], sizes: tuple[float, ...]) -> 
     numbers = dict(zip(_free_in(arguments), sizes, strict=True))
     with builder.editing(program := builder.new_program()):
         try:
-            getattr(paddle._pir_ops, name)(*_built(arguments, numbers))
+            getattr(_pir_ops, name)(*_built(arguments, numbers))
         except Exception:  # Paddle refuses these sizes, in any of several ways.
             return []
     op = next(op for op in reversed(ops.ops_of(program)) if op.name() not in ops.UNPACKING)

@@ -7,8 +7,6 @@ from dataclasses import replace
 from itertools import groupby
 from typing import ClassVar
 
-from paddle.base.libpaddle import pir
-
 from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcomes
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.labels import Label
@@ -16,6 +14,7 @@ from paddle_pp_passes.ir.repeats import Rename, Repeat, Repeats
 from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, Program, Value, value_id
+from paddle_pp_passes.paddle_internals.private import pir
 from paddle_pp_passes.passes.base import Pass
 from paddle_pp_passes.passes.folding.fold import UnequalLayersError
 from paddle_pp_passes.passes.folding.twins import Layer, chain_between, is_seed_index, layers_of

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import paddle
-from paddle import _C_ops
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend.parameter_hooks import HOOKS
@@ -18,6 +17,7 @@ from paddle_pp_passes.ir.step import reached, state, totals
 from paddle_pp_passes.ir.unit import Fact, Unit, Update
 from paddle_pp_passes.ir.values import Value
 from paddle_pp_passes.options import MixedPrecision
+from paddle_pp_passes.paddle_internals.private import _C_ops
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.passes.gradients import loss_scaling
 from paddle_pp_passes.passes.gradients.hooks import apply_hooks, check_hooks

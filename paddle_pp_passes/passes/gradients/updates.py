@@ -8,7 +8,6 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import paddle
-from paddle.base.libpaddle import pir
 
 from paddle_pp_passes.frontend.model import Weight
 from paddle_pp_passes.frontend.optimizer import NormClip, ValueClip
@@ -19,6 +18,7 @@ from paddle_pp_passes.ir.step import reached, state
 from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.unit import Unit, Update
 from paddle_pp_passes.ir.values import Program, Value
+from paddle_pp_passes.paddle_internals.private import pir
 
 ClipGroup = NormClip | None
 """The gradients that share a norm. None has those that no norm clips."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 import paddle
-from paddle import _C_ops
 
 from paddle_pp_passes.ir import builder, labels
 from paddle_pp_passes.ir.values import ITEM_BYTES, Value, dtype_name
+from paddle_pp_passes.paddle_internals.private import _C_ops
 from paddle_pp_passes.passes.tensor_parallel.ranks import Ranks
 
 

@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from paddle.base import core
-
 from paddle_pp_passes.ir.step.state import State, StateKind, slot_name
 from paddle_pp_passes.ir.values import TensorType
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime.checkpoint.format import Checkpoint
 from paddle_pp_passes.runtime.checkpoint.parts import Part
 from paddle_pp_passes.runtime.states import StateStore

@@ -60,7 +60,7 @@ def tune_process(local_ranks: int) -> None:
         for name in settings.keys() & _ALLOCATOR.keys():
             mallopt(*_ALLOCATOR[name])
     if threads and threads.isdigit():
-        from paddle.base import core
+        from paddle_pp_passes.paddle_internals.private import core
 
         core.set_num_threads(int(threads))
 

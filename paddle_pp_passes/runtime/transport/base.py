@@ -7,10 +7,10 @@ from typing import Protocol
 
 import numpy as np
 import paddle
-from paddle.base import core
 
 from paddle_pp_passes.ir.distributed.collectives import Reduce
 from paddle_pp_passes.ir.distributed.topology import Ring
+from paddle_pp_passes.paddle_internals.private import core
 
 Wait = Callable[[], object]
 """Blocks until the work that returned it is done."""

@@ -14,11 +14,11 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
-from paddle.base import core
 
 from paddle_pp_passes.errors import RunError
 from paddle_pp_passes.ir.distributed.collectives import Reduce
 from paddle_pp_passes.ir.distributed.topology import Ring
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime.transport.base import Wait, to_tensor
 from paddle_pp_passes.runtime.transport.gloo_groups import join_patient_group
 from paddle_pp_passes.runtime.transport.messages import Messages, as_bytes

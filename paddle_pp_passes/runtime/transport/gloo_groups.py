@@ -9,10 +9,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from paddle.base import core, libpaddle
-
 from paddle_pp_passes.errors import PeerError
 from paddle_pp_passes.paddle_internals.gloo_timeout import lift_timeout
+from paddle_pp_passes.paddle_internals.private import core, libpaddle
 from paddle_pp_passes.runtime.launch.rank_process import launched_rank, launched_world_size
 from paddle_pp_passes.runtime.transport import network
 from paddle_pp_passes.runtime.transport.patient_group import patient

@@ -6,8 +6,8 @@ import functools
 from typing import Any
 
 import numpy as np
-from paddle.base import core
 
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime.transport.base import to_tensor
 from paddle_pp_passes.runtime.transport.star import connect_star
 

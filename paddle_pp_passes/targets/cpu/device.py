@@ -7,10 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from paddle.base import core
-
 from paddle_pp_passes.ir.distributed.topology import Ring
 from paddle_pp_passes.ir.unit import Unit
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.paddle_internals.prompt_frees import prompt_frees
 from paddle_pp_passes.runtime.device import Connection, Device
 from paddle_pp_passes.runtime.transport.base import Transport

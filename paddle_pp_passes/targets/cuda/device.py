@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import paddle
-from paddle.base import core
 
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.distributed import collectives, streams
@@ -15,6 +14,7 @@ from paddle_pp_passes.ir.distributed.topology import Ring
 from paddle_pp_passes.ir.step.plan import RankPlan
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import Program
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime.device import Connection, Device, Event
 from paddle_pp_passes.runtime.executor import Executor, in_program_order
 from paddle_pp_passes.runtime.transport.base import Transport

@@ -9,12 +9,11 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from paddle.base import core
-
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.ir.split import SubProgram
 from paddle_pp_passes.ir.step.plan import RankPlan
+from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime.executor import in_program_order
 from paddle_pp_passes.runtime.program_executor import ProgramExecutor
 

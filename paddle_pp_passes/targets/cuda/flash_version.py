@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from paddle.base import core
+from paddle_pp_passes.paddle_internals.private import core
 
 _FLAG = "FLAGS_flash_attn_version"
 

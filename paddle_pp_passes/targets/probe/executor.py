@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import paddle
-from paddle import _C_ops
-from paddle.base import core
 
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.split import SubProgram
 from paddle_pp_passes.ir.values import Value
+from paddle_pp_passes.paddle_internals.private import _C_ops, core
 from paddle_pp_passes.paddle_internals.prompt_frees import prompt_frees
 from paddle_pp_passes.runtime.executor import in_program_order
 from paddle_pp_passes.runtime.program_executor import ProgramExecutor

@@ -10,10 +10,10 @@ from typing import Any
 
 import paddle
 import paddle.nn.functional as F
-from paddle import _C_ops
 
 from paddle_pp_passes.ir.traits.families import attention
 from paddle_pp_passes.ir.values import ITEM_BYTES
+from paddle_pp_passes.paddle_internals.private import _C_ops
 from paddle_pp_passes.targets.cpu.native import library
 from paddle_pp_passes.targets.probe.timing import rounded, seconds_in_turn
 from paddle_pp_passes.targets.registry import target_for

@@ -6,8 +6,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from paddle.base.libpaddle import pir
-
 from paddle_pp_passes.frontend.tracer import journal, numbers
 from paddle_pp_passes.frontend.tracer.callers import current_line
 from paddle_pp_passes.frontend.tracer.failures import Refusal
@@ -17,6 +15,7 @@ from paddle_pp_passes.frontend.tracer.flow.scope import Effects, Scope
 from paddle_pp_passes.frontend.tracer.numbers import Number
 from paddle_pp_passes.frontend.tracer.state.heap import MISSING, Place, Snapshot
 from paddle_pp_passes.ir import builder, ops
+from paddle_pp_passes.paddle_internals.private import pir
 
 
 def arms(test: Number, scope: Scope) -> Iterator[bool]:

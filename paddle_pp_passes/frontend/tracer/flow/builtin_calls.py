@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.pir.core import _convert_into_value
 
 from paddle_pp_passes.frontend.tracer import identity, numbers
 from paddle_pp_passes.frontend.tracer.flow import expressions, sequences
 from paddle_pp_passes.frontend.tracer.flow.sequences import TracedSequence, sequence_of
 from paddle_pp_passes.frontend.tracer.state.heap import CACHED, has_type
+from paddle_pp_passes.paddle_internals.private import _convert_into_value
 
 Function = Callable[..., Any]
 

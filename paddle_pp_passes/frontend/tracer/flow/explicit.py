@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import paddle
-from paddle.nn.layer import rnn
 from paddle.utils import flatten, map_structure
 
 from paddle_pp_passes.frontend.tracer import numbers
 from paddle_pp_passes.frontend.tracer.flow.expressions import choose
 from paddle_pp_passes.frontend.tracer.flow.statements import Frame
 from paddle_pp_passes.paddle_internals.patching import Patch
+from paddle_pp_passes.paddle_internals.private import rnn
 
 
 def patches() -> Iterator[Patch]:

@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterable
 from types import CellType
 from typing import Any
 
-from paddle.base.libpaddle import pir
-
 from paddle_pp_passes.frontend.tracer import numbers
 from paddle_pp_passes.frontend.tracer.flow import branches
 from paddle_pp_passes.frontend.tracer.flow.merging import ANY
 from paddle_pp_passes.frontend.tracer.flow.scope import Scope
 from paddle_pp_passes.frontend.tracer.numbers import Number
 from paddle_pp_passes.frontend.tracer.state.heap import has_type
+from paddle_pp_passes.paddle_internals.private import pir
 
 
 def truth(test: Any) -> Any:

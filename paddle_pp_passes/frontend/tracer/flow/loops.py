@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 from typing import Any
 
-from paddle.base.libpaddle import pir
-
 from paddle_pp_passes.frontend.tracer import journal, numbers
 from paddle_pp_passes.frontend.tracer.callers import current_line
 from paddle_pp_passes.frontend.tracer.failures import Refusal
@@ -16,6 +14,7 @@ from paddle_pp_passes.frontend.tracer.flow.scope import Effects, Scope
 from paddle_pp_passes.frontend.tracer.numbers import Number
 from paddle_pp_passes.frontend.tracer.state.heap import MISSING, Place
 from paddle_pp_passes.ir import ops
+from paddle_pp_passes.paddle_internals.private import pir
 
 Turn = Callable[[], Generator[Any, None, Any]]
 """Yields the parts that the caller runs, and returns whether another turn follows."""

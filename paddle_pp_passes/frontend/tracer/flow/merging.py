@@ -7,8 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
-from paddle.base.libpaddle import pir
-from paddle.pir.core import _convert_into_value
 
 from paddle_pp_passes.frontend.tracer import numbers
 from paddle_pp_passes.frontend.tracer.numbers import Number
@@ -16,6 +14,7 @@ from paddle_pp_passes.frontend.tracer.state import heap
 from paddle_pp_passes.frontend.tracer.state.heap import has_type
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.values import FREE, TensorType, Value, type_of
+from paddle_pp_passes.paddle_internals.private import _convert_into_value, pir
 
 ANY: Any = type("Any", (), {"__repr__": lambda _: "no value"})()
 """On a path that never reads it."""

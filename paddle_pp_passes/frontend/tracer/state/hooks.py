@@ -16,13 +16,12 @@ from types import (
 from typing import Any
 
 import paddle
-from paddle.nn.layer.layers import HookRemoveHelper
-from paddle.pir.core import _convert_into_value
 
 from paddle_pp_passes.frontend.tracer.callers import is_standard, is_users, user_frame
 from paddle_pp_passes.frontend.tracer.state import heap
 from paddle_pp_passes.frontend.tracer.state.heap import Place, has_type
 from paddle_pp_passes.paddle_internals.patching import Around, Patch
+from paddle_pp_passes.paddle_internals.private import HookRemoveHelper, _convert_into_value
 
 _LAYER = paddle.nn.Layer
 _RAW = object.__getattribute__

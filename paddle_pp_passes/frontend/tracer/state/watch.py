@@ -21,8 +21,6 @@ from types import (
 from typing import Any
 
 import paddle
-from paddle.nn.layer.layers import HookRemoveHelper
-from paddle.pir.core import _convert_into_value
 
 from paddle_pp_passes.frontend.tracer.callers import is_users, is_users_own
 from paddle_pp_passes.frontend.tracer.failures import Refusal
@@ -30,6 +28,7 @@ from paddle_pp_passes.frontend.tracer.state import caches, heap, hooks
 from paddle_pp_passes.frontend.tracer.state.bytecode import names_in
 from paddle_pp_passes.frontend.tracer.state.heap import MISSING, Place, Snapshot, has_type
 from paddle_pp_passes.paddle_internals.patching import applied
+from paddle_pp_passes.paddle_internals.private import HookRemoveHelper, _convert_into_value
 
 _LAYER = paddle.nn.Layer
 _RAW = object.__getattribute__

@@ -12,11 +12,11 @@ import warnings
 from pathlib import Path
 
 import paddle
-from paddle.base import core
 
 from paddle_pp_passes.hardware.measured import cache_folder
 from paddle_pp_passes.ir.values import Value
 from paddle_pp_passes.library_cache import built_once
+from paddle_pp_passes.paddle_internals.private import _C_ops, core
 
 _SOURCE = Path(__file__).with_name("source")
 _PADDLE = Path(paddle.__file__).parent
@@ -50,7 +50,7 @@ def load() -> str | None:
 
 def call(name: str, *arguments: Value | float) -> list[Value]:
     """Insert one of the ops. Its operands come first, then its attributes."""
-    return list(paddle._C_ops._run_custom_op(name, *arguments))
+    return list(_C_ops._run_custom_op(name, *arguments))
 
 
 def _built(compiler: list[str]) -> Path:

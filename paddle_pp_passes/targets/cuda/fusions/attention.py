@@ -9,7 +9,6 @@ from functools import partial
 
 import numpy as np
 import paddle
-from paddle import _C_ops
 
 from paddle_pp_passes.analysis.patterns.attention import (
     CAUSAL_SOFTMAX,
@@ -25,6 +24,7 @@ from paddle_pp_passes.ir.traits import gpu_limits
 from paddle_pp_passes.ir.traits.call import operand
 from paddle_pp_passes.ir.traits.gpu_limits import Launch
 from paddle_pp_passes.ir.values import Operation, TensorType, Value, dtype_name, type_of, value_id
+from paddle_pp_passes.paddle_internals.private import _C_ops
 from paddle_pp_passes.passes.graph.key_ends import KeyEnds, size_of
 from paddle_pp_passes.passes.graph.rewriting import in_kernel_layout, inverse, transposed
 from paddle_pp_passes.targets.cuda.fusions.masks import KernelMask, MaskShape

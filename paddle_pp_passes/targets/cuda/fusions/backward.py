@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import ClassVar
 
 import paddle
-from paddle import _C_ops
 
 from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOutcomes
 from paddle_pp_passes.ir import builder, kernel_ops, labels, ops
@@ -15,6 +14,7 @@ from paddle_pp_passes.ir.traits import Family, traits_of
 from paddle_pp_passes.ir.traits.call import operand
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import FREE, Operation, Value, type_of, users
+from paddle_pp_passes.paddle_internals.private import _C_ops
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.targets.cuda.fusions.packing import PACKED
 

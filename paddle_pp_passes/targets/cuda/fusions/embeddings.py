@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import ClassVar
 
 import paddle
-from paddle import _C_ops
 
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.replacement import Replacement, replace_ops
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import HALVES, Operation, Value, dtype_name, users
+from paddle_pp_passes.paddle_internals.private import _C_ops
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.targets.cuda.fusions.weight_gradients import is_accumulator
 
