@@ -1,5 +1,6 @@
 """`auto` also chooses how many stages each rank has."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from paddle_pp_passes.analysis.cost.step_time import estimate_step_time
 from paddle_pp_passes.analysis.memory import estimate_memory
 from paddle_pp_passes.models.gpt import GPT, GPTConfig
+from paddle_pp_passes.passes.partition.fit_schedule import SCHEDULE_SEARCH
 from tests.support.problems import tokens
 from tests.support.reference import Problem, assert_trains_like_plain_paddle
 
@@ -39,8 +41,12 @@ def test_gradients():
     assert pipe._training.num_stages == 4
 
 
-def test_a_large_tied_weight_stays_on_one_rank():
-    config = GPTConfig(4096, 256, 16, 4, 16)
-    problem = Problem(lambda: GPT(config), partial(tokens, length=16)).fixed()
-    unit = problem.compile(accumulate_steps=4, vpp_degree=2, **JOB)
-    assert unit.schedule.placement == (0, 1, 1, 0)
+def test_the_sum_of_a_tied_weights_gradients_counts_against_a_placement():
+    search = WIDE.compile(accumulate_steps=2, vpp_degree=2, **JOB).get(SCHEDULE_SEARCH)
+    assert {each.placement: each.tied_seconds > 0 for each in search.options} == {
+        (0, 1, 1, 0): False,
+        (0, 1, 0, 1): True,
+    }
+    for free in search.options:
+        options = tuple(each._replace(tied_seconds=1.0 * (each != free)) for each in search.options)
+        assert replace(search, options=options).best(()).schedule.placement == free.placement
