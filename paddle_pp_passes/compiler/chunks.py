@@ -16,6 +16,7 @@ from paddle_pp_passes.passes.manager import with_options
 from paddle_pp_passes.passes.partition.fit_schedule import SCHEDULE_SEARCH
 from paddle_pp_passes.passes.partition.stages import Partition
 from paddle_pp_passes.schedule import canonical_name
+from paddle_pp_passes.schedule.auto.fitting import Fitted, Option
 from paddle_pp_passes.schedule.stages import MAX_FORWARDS, MAX_STAGES
 
 # The forecast is not exact, so two stages must gain this share of the step.
@@ -53,15 +54,21 @@ def best_chunks(start: Unit, passes: Sequence[Pass]) -> Unit:
 
 
 def _seconds(unit: Unit) -> float:
-    return unit.get(SCHEDULE_SEARCH).best(()).makespan
+    """Micro-batches of unequal size also count what their placement costs beyond its jobs."""
+    best, option = _best(unit)
+    return best.makespan + (option.extra_seconds if unit.typical_shapes else 0.0)
+
+
+def _best(unit: Unit) -> tuple[Fitted, Option]:
+    search = unit.get(SCHEDULE_SEARCH)
+    best = search.best(())
+    return best, next(each for each in search.options if each.placement == best.schedule.placement)
 
 
 def _excess(unit: Unit) -> float:
     """The forecast bytes by which the fullest rank is above its room."""
-    search = unit.get(SCHEDULE_SEARCH)
-    best = search.best(())
-    (room,) = (each.room for each in search.options if each.placement == best.schedule.placement)
-    return max(peak - own for peak, own in zip(best.peaks, room, strict=True))
+    best, option = _best(unit)
+    return max(peak - own for peak, own in zip(best.peaks, option.room, strict=True))
 
 
 def _most_to_gain(unit: Unit) -> float:

@@ -10,7 +10,7 @@ import paddle
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.targets.registry import target_for
-from paddle_pp_passes.training.data.survey import labelled_share
+from paddle_pp_passes.training.data.survey import Typical, typical_sample
 from paddle_pp_passes.training.rows import Column, RowFormat
 from paddle_pp_passes.training.schema import TrainingConfig
 
@@ -23,12 +23,12 @@ def choose_format(
 ) -> RowFormat | None:
     """None for data whose samples are all alike. `names` are those of the tokens and the labels."""
     options, section = config.pipeline_options(), config.Data.Train.dataset
-    packs, share = section.packing, labelled_share(section, config.sequence_length)
-    if share is None and not packs:
+    packs, typical = section.packing, typical_sample(config)
+    if typical is None and not packs:
         return None
     parameters = inspect.signature(model.forward).parameters
     # Free sizes make a GPU's host wait for each message, and full rows gain nothing from them.
-    is_fixed = packs and (share is None or target_for(options.device).has_own_memory)
+    is_fixed = packs and (typical is None or target_for(options.device).has_own_memory)
     wanted = [Column.POSITIONS, Column.ENDS] if packs or not config.Model.factory else []
     columns = [each for each in (*wanted, Column.LABELLED) if each.value in parameters]
     if packs and not set(columns) & set(wanted):
@@ -40,12 +40,14 @@ def choose_format(
     arguments: dict[Column, str] = dict(zip((Column.TOKENS, Column.LABELS), names, strict=True))
     arguments |= {each: each.value for each in columns}
     multiple = options.mp_degree if options.sequence_parallel else 1
-    sizes = config.Global.micro_batch_size, config.sequence_length
-    free = RowFormat(arguments, *sizes, False, multiple, share or 0.0)
+    width = config.sequence_length
+    full = Typical(width, width * typical.labels / max(1, typical.tokens) if typical else width)
+    row = typical if typical and not packs else full
+    free = RowFormat(arguments, config.Global.micro_batch_size, width, False, multiple, row)
     whole_head: dict[Column, str] = {
         key: name for key, name in arguments.items() if key is not Column.LABELLED
     }
-    fixed = replace(free, arguments=whole_head, is_fixed=True)
+    fixed = replace(free, arguments=whole_head, is_fixed=True, typical=full)
     if is_fixed or free.width % multiple:
         return fixed
     if not config.Model.factory:

@@ -14,6 +14,7 @@ from paddle_pp_passes.frontend.signature import BoundedSpec
 from paddle_pp_passes.models.registry import IGNORE_INDEX
 from paddle_pp_passes.training.data.packing import with_positions
 from paddle_pp_passes.training.data.stream import Arrays
+from paddle_pp_passes.training.data.survey import Typical
 
 Microbatch = dict[str, np.ndarray]
 
@@ -40,10 +41,17 @@ class RowFormat:
     """A micro-batch has at most `rows` × `width` tokens."""
     is_fixed: bool
     """Whether it always has just that shape."""
-    multiple: int = 1
+    multiple: int
     """Of which a row's length must be one."""
-    labelled_share: float = 1.0
-    """Of the tokens, roughly. It tells how much of the work is the head's."""
+    typical: Typical
+    """The row that the stages are balanced for, and times are predicted for."""
+
+    @property
+    def typical_width(self) -> int:
+        return self._rounded(max(1, round(self.typical.tokens)))
+
+    def _rounded(self, width: int) -> int:
+        return math.ceil(width / self.multiple) * self.multiple
 
     def specs(self) -> dict[str, paddle.static.InputSpec]:
         return {name: self._spec(column) for column, name in self.arguments.items()}
@@ -51,20 +59,21 @@ class RowFormat:
     def _spec(self, column: Column) -> paddle.static.InputSpec:
         name = column.value if column is Column.LABELS else None
         if column is Column.LABELLED:
-            most = self.rows * self.width
-            typical = max(1, round(most * self.labelled_share))
-            return BoundedSpec([None], "int64", name, [most], [typical])
-        largest, dtype = [self.rows, self.width], "int64"
-        if column is Column.ENDS:
-            largest, dtype = [self.rows, 1, self.width, 1], "int32"
+            labels = max(1, round(self.rows * self.typical.labels))
+            return BoundedSpec([None], "int64", name, [self.rows * self.width], [labels])
+        largest, typical = (
+            [self.rows, 1, width, 1] if column is Column.ENDS else [self.rows, width]
+            for width in (self.width, self.typical_width)
+        )
+        dtype = "int32" if column is Column.ENDS else "int64"
         if self.is_fixed:
             return paddle.static.InputSpec(largest, dtype, name)
-        return BoundedSpec([1 if n == 1 else None for n in largest], dtype, name, largest)
+        return BoundedSpec([1 if n == 1 else None for n in largest], dtype, name, largest, typical)
 
     def microbatch(self, rows: Sequence[Arrays], width: int = 0) -> Microbatch:
         """The rows, padded to the longest, and at least to `width`. There may be none."""
         width = max(width, min(_SHORTEST, self.width), *(len(row[0]) for row in rows))
-        shape = max(1, len(rows)), math.ceil(width / self.multiple) * self.multiple
+        shape = max(1, len(rows)), self._rounded(width)
         # Each place that is left is a conversation of its own, so attention skips it.
         tokens, labels, positions = np.zeros(
             (3, *((self.rows, self.width) if self.is_fixed else shape)), np.int64

@@ -43,10 +43,12 @@ def test_gradients():
 
 def test_the_sum_of_a_tied_weights_gradients_counts_against_a_placement():
     search = WIDE.compile(accumulate_steps=2, vpp_degree=2, **JOB).get(SCHEDULE_SEARCH)
-    assert {each.placement: each.tied_seconds > 0 for each in search.options} == {
+    assert {each.placement: each.extra_seconds > 0 for each in search.options} == {
         (0, 1, 1, 0): False,
         (0, 1, 0, 1): True,
     }
     for free in search.options:
-        options = tuple(each._replace(tied_seconds=1.0 * (each != free)) for each in search.options)
+        options = tuple(
+            each._replace(extra_seconds=1.0 * (each != free)) for each in search.options
+        )
         assert replace(search, options=options).best(()).schedule.placement == free.placement

@@ -190,14 +190,17 @@ def test_a_memory_limit_is_met_for_full_rows_before_the_first_step():
         started(f"Distributed.pipeline.memory_limit={limit // 3}")
 
 
-def test_the_plan_counts_the_head_for_the_labelled_tokens_alone():
-    config = load_config("job.yaml")
-    job, chats = build_setup(config), load_data(config).sources[0].dataset
-    assert 0 < job.rows.labelled_share < 0.5
-    body = WIDTH * 2 * (24 * 32**2 + 4 * WIDTH * 32)
-    head = WIDTH * job.rows.labelled_share * 2 * 32 * 128
-    unit = Compiler(job.model, job.optimizer, job.input_spec, job.options).training()
-    assert step_flops(unit).model_flops == pytest.approx(3 * len(chats) * (body + head), 1e-2)
+def test_the_plan_counts_the_real_tokens_and_the_head_for_the_labelled_ones():
+    turns = "{% for m in messages %}<..>{{ m.content }};{% endfor %}"
+    Path("template").write_text(turns + "{% if add_generation_prompt %}<..>{% endif %}")
+    config = load_config("job.yaml", ["Model.max_position_embeddings=512", "Model.vocab_size=1024"])
+    setup, chats = build_setup(config), load_data(config).sources[0].dataset
+    flops = 0
+    for tokens, labels in map(chats.unpadded, range(CONVERSATIONS)):
+        flops += len(tokens) * 2 * (24 * 32**2 + 4 * len(tokens) * 32)
+        flops += np.count_nonzero(labels != -100) * 2 * 32 * 1024
+    unit = Compiler(setup.model, setup.optimizer, setup.input_spec, setup.options).training()
+    assert step_flops(unit).model_flops == pytest.approx(3 * flops, 0.05)
 
 
 class Own(nn.Layer):

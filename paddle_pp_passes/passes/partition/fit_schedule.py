@@ -23,6 +23,9 @@ from paddle_pp_passes.schedule.auto.fitting import Fitted, Option, Workload, fit
 from paddle_pp_passes.schedule.stages import StagePlacement, candidate_placements, stages_by_rank
 
 _EFFORT = 0.3
+# Where micro-batches differ in size, a loop of stages waits longer than a V, by about this share of
+# one micro-batch's work. Simulated on 2 and 4 ranks, for sizes from 20 to 500 in their best order.
+_UNEVEN_LOOP = 0.1
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,10 @@ class FitSchedule(Pass):
         }
         # The extra byte absorbs rounding, so that 1F1B itself always fits its own peak.
         rooms = {p: tuple(min(most, limit - n) + 1 for n in fixed[p]) for p in fixed}
-        options = (Option(p, rooms[p], _tied_seconds(unit, p, weights)) for p in fixed)
+        work = sum(stage.f.seconds + stage.b.seconds for stage in workload.stages)
+        waiting = _UNEVEN_LOOP * work if unit.typical_shapes else 0.0
+        extra = {p: _tied_seconds(unit, p, weights) + waiting * (p[0] != p[-1]) for p in fixed}
+        options = (Option(p, rooms[p], extra[p]) for p in fixed)
         return ScheduleSearch(workload, tuple(options), fixed)
 
 

@@ -88,8 +88,8 @@ class Option(NamedTuple):
 
     placement: StagePlacement
     room: tuple[float, ...]
-    tied_seconds: float = 0.0
-    """What it takes after the last job to sum the gradients of weights that ranks share."""
+    extra_seconds: float = 0.0
+    """What the placement costs beyond its jobs, such as a sum over the copies of a weight."""
 
 
 class Fitted(NamedTuple):
@@ -121,7 +121,7 @@ def fit(workload: Workload, options: tuple[Option, ...], effort: float) -> Fitte
     for attempt in _attempts(workload, options):
         if all(attempt.bound < (1 - _WORTH_A_SEARCH) * seconds for seconds, _ in found):
             fitted = _search(workload, attempt, effort)
-            found.append((fitted.makespan + attempt.option.tied_seconds, fitted))
+            found.append((fitted.makespan + attempt.option.extra_seconds, fitted))
     return min(found, key=lambda each: each[0])[1]
 
 
@@ -141,7 +141,7 @@ def _attempts(workload: Workload, options: Sequence[Option]) -> list[_Attempt]:
         )
         for is_split in (False, True) if workload.may_split else (False,):
             costs = replace(split if is_split else whole, memory_limit=limits)
-            bound = lower_bound(placement, workload.microbatches, costs) + option.tied_seconds
+            bound = lower_bound(placement, workload.microbatches, costs) + option.extra_seconds
             attempts.append(_Attempt(shortfall, bound, option, costs, is_split))
     attempts.sort(key=lambda attempt: attempt[:2])
     return [attempt for attempt in attempts if attempt.shortfall == attempts[0].shortfall]

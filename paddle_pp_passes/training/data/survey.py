@@ -4,30 +4,46 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import statistics
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from paddle_pp_passes.errors import DataError
 from paddle_pp_passes.training.data import formats
 from paddle_pp_passes.training.data.messages import Conversation
 from paddle_pp_passes.training.data.records import Records
 from paddle_pp_passes.training.data.sources import files_in
-from paddle_pp_passes.training.schema import DatasetSection
+from paddle_pp_passes.training.data.templates import configured_tokenizer
+from paddle_pp_passes.training.schema import DatasetSection, TrainingConfig
 
 _RECORDS = 256
-# A template adds a few tokens to each turn, and a token is about four characters.
-_CHARACTERS_PER_TOKEN, _HEADER, _ENDING = 4, 16, 4
+# Roughly: a tokenizer's bytes per token, and the tokens that a template adds around a turn.
+_BYTES_PER_TOKEN, _HEADER, _ENDING = 4, 4, 1
 
 
-def labelled_share(section: DatasetSection, length: int) -> float | None:
-    """Roughly the share of the tokens that are learned. None if no source has conversations.
+class Typical(NamedTuple):
+    """The average sample, roughly."""
+
+    tokens: float
+    labels: float
+
+
+def typical_sample(config: TrainingConfig) -> Typical | None:
+    """None if no source has conversations.
 
     A source that cannot be read counts as text: a job is planned without its data too.
     """
+    section, length = config.Data.Train.dataset, config.sequence_length
     found = [_first_conversations(section, Path(path).expanduser()) for path in section.paths]
     if not any(found):
         return None
-    return statistics.mean(_share(each, length) if each else 1.0 for each in found)
+    size = _BYTES_PER_TOKEN if configured_tokenizer(config) else 1
+    means = [
+        np.mean([_counts(each, length, size) for each in own] or [(length, length)], axis=0)
+        for own in found
+    ]
+    return Typical(*np.average(means, axis=0, weights=section.weights or None).tolist())
 
 
 def _first_conversations(section: DatasetSection, path: Path) -> list[Conversation]:
@@ -39,14 +55,14 @@ def _first_conversations(section: DatasetSection, path: Path) -> list[Conversati
     return []
 
 
-def _share(conversations: list[Conversation], length: int) -> float:
-    learned = total = 0
-    for conversation in conversations:
-        room = length * _CHARACTERS_PER_TOKEN - len(str(conversation.tools or ""))
-        total += length * _CHARACTERS_PER_TOKEN - max(room, 0)
-        for message, is_learned in zip(conversation.messages, conversation.learned, strict=True):
-            text = sum(len(str(value)) for key, value in message.items() if key != "role")
-            size = max(0, min(room, _HEADER + text + _ENDING))
-            learned += max(0, size - _HEADER) * is_learned
-            total, room = total + size, room - size
-    return learned / max(total, 1)
+def _counts(conversation: Conversation, length: int, bytes_per_token: int) -> Typical:
+    def tokens_in(*values: object) -> float:
+        texts = (str(value).encode(errors="replace") for value in values if value)
+        return sum(map(len, texts)) / bytes_per_token
+
+    tokens, labels = min(length, tokens_in(conversation.tools)), 0.0
+    for message, is_learned in zip(conversation.messages, conversation.learned, strict=True):
+        text = tokens_in(*(value for key, value in message.items() if key != "role"))
+        own = min(length - tokens, _HEADER + text + _ENDING)
+        tokens, labels = tokens + own, labels + max(0, own - _HEADER) * is_learned
+    return Typical(tokens, labels)

@@ -162,7 +162,8 @@ class _Trainer:
             metrics["samples_per_second"] = count / seconds
         else:
             metrics["tokens_per_second"] = tokens / seconds
-            fullness *= tokens / (count * self._data.tokens_per_sample)
+            planned = rows.typical_width if (rows := self._setup.rows) else None
+            fullness *= tokens / (count * (planned or self._data.tokens_per_sample))
         metrics["mfu"] = self._pipe.mfu(seconds) * fullness
         for name, value in self._pipe.metrics.items():
             metrics[f"model_{name}" if name in _OWN_METRICS else name] = value
