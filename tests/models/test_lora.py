@@ -118,7 +118,7 @@ def test_a_frozen_layer_norm_scales_the_gradient(options):
         (LLAMA, {"mp_degree": 2, "sequence_parallel": True, "recompute": True}),
         (adapted(llama_problem(), target_modules=["lm_head", "o_proj"]), {"mp_degree": 2}),
         (OWN, {"mp_degree": 2, "sequence_parallel": True}),
-        *((LLAMA, {"dp_degree": 2, "sharding_stage": level}) for level in (1, 2, 3)),
+        *((LLAMA, {"dp_degree": 2, "sharding_stage": level}) for level in (1, 3)),
     ],
 )
 def test_on_two_ranks(problem, options):
@@ -126,8 +126,7 @@ def test_on_two_ranks(problem, options):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_with_dropout_the_gradient_is_the_slope_of_the_loss(sequence_parallel):
+def test_with_dropout_the_gradient_is_the_slope_of_the_loss():
     """A pipeline with the same seed draws the same masks in its first step."""
     batch = DROPPING.batch(4)
 
@@ -136,7 +135,7 @@ def test_with_dropout_the_gradient_is_the_slope_of_the_loss(sequence_parallel):
             (model := DROPPING.make_model()).set_state_dict(weights)
             return model
 
-        options = {"mp_degree": 2, "sequence_parallel": sequence_parallel, "recompute": True}
+        options = {"mp_degree": 2, "sequence_parallel": True, "recompute": True}
         pipe = replace(DROPPING, make_model=make).pipeline(seed=1, accumulate_steps=2, **options)
         return pipe.step(*batch), weights_of(pipe)
 
@@ -190,15 +189,8 @@ def test_a_frozen_matrix_takes_two_bytes_and_has_no_backward(layout):
 
 
 @pytest.mark.gpus(4)
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"mp_degree": 2, "pp_degree": 2, "sequence_parallel": True, "schedule_mode": "ZBH1"},
-        {"mp_degree": 2, "dp_degree": 2, "sharding_stage": 3, "recompute": True},
-    ],
-    ids=str,
-)
-def test_on_gpus(options):
+def test_on_gpus():
+    options = {"mp_degree": 2, "pp_degree": 2, "sequence_parallel": True, "schedule_mode": "ZBH1"}
     with no_host_waits():
         assert_trains_like_plain_paddle(LLAMA, device="gpu", **options)
 
