@@ -62,7 +62,7 @@ $(VENV)/.for-development: pyproject.toml | $(BIN)/pip
 $(TRANSFORMERS_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(TRANSFORMERS_VENV)
 	$(TRANSFORMERS_VENV)/bin/python -m pip install --quiet --disable-pip-version-check \
-		torch==2.13.0 'transformers>=5.27,<6' megatron-core tensorboard \
+		torch==2.13.0 'transformers>=5.27,<6' peft megatron-core tensorboard \
 		pytest pytest-timeout pytest-xdist $(PADDLE) --editable '.[cpu,hf,visualdl,tensorboard]'
 	@touch $@
 
