@@ -21,8 +21,14 @@ def at_labels(
     return paddle.gather(x.flatten(0, 1), labelled), paddle.gather(labels.flatten(), labelled)
 
 
-def mean_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """Over the labels other than `IGNORE_INDEX`; 0 if there is none."""
+def summed_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Over the labels other than `IGNORE_INDEX`, and their number."""
     losses = F.cross_entropy(logits, labels, ignore_index=IGNORE_INDEX, reduction="none")
-    count = (labels != IGNORE_INDEX).astype("float32").sum().clip(min=1)
-    return losses.sum() / count.astype(losses.dtype)
+    count = (labels != IGNORE_INDEX).astype("float32").sum()
+    return losses.sum(), count
+
+
+def mean_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """0 if there is no label."""
+    total, count = summed_cross_entropy(logits, labels)
+    return total / count.clip(min=1).astype(total.dtype)

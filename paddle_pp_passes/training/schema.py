@@ -11,9 +11,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from paddle_pp_passes.models import registry
+from paddle_pp_passes.models.llama_config import BALANCING_KEYS, EXPERT_KEYS, LATENT_KEYS
 from paddle_pp_passes.options import (
     Count,
     Fusions,
+    Index,
     Integer,
     MixedPrecision,
     PipelineOptions,
@@ -106,8 +108,11 @@ class SampleSpec(Section):
 SIZE_KEYS = (
     *("vocab_size", "hidden_size", "num_layers", "num_attention_heads", "num_key_value_heads"),
     *("ffn_hidden_size", "rope_theta", "tie_word_embeddings", "initializer_range"),
+    *("head_dim", "qk_norm", "rms_norm_eps", "rope_interleaved", *LATENT_KEYS, *EXPERT_KEYS),
 )
 DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
+# These also overrule a pretrained model's config.
+TRAINING_KEYS = (*DROPOUT_KEYS, *BALANCING_KEYS)
 
 
 class LoRASection(Section):
@@ -155,6 +160,29 @@ class ModelSection(OptionSection):
     initializer_range: Positive = 0.02
     hidden_dropout_prob: Fraction | None = None
     attention_probs_dropout_prob: Fraction | None = None
+    head_dim: Dimension | None = None
+    qk_norm: bool | None = None
+    rms_norm_eps: Positive | None = None
+    rope_interleaved: bool | None = None
+
+    kv_lora_rank: Dimension | None = None
+    q_lora_rank: Dimension | None = None
+    qk_rope_head_dim: Dimension | None = None
+    v_head_dim: Dimension | None = None
+
+    num_experts: Dimension | None = None
+    num_experts_per_tok: Count | None = None
+    expert_hidden_size: Dimension | None = None
+    num_shared_experts: Annotated[Index, Field(le=2**10)] | None = None
+    dense_layers: Annotated[tuple[Index, ...], BeforeValidator(_as_list)] | None = None
+    router_scoring: Literal["softmax", "sigmoid"] | None = None
+    router_normalize: bool | None = None
+    router_scale: Positive | None = None
+    router_groups: Count | None = None
+    router_top_groups: Count | None = None
+    router_bias: bool | None = None
+    router_bias_update_rate: NonNegative | None = None
+    router_aux_loss_coef: NonNegative | None = None
 
     fused_linear: bool | None = None
     fused_softmax_with_triangular: bool | None = None
@@ -178,7 +206,8 @@ class ModelSection(OptionSection):
             raise ValueError("from_scratch is for pretrained; a factory makes its own weights")
         if not self.factory and (self.args or self.input_spec):
             raise ValueError("args and input_spec are for a factory, and none is set")
-        if self.is_sized_by_keys and self.hidden_size % self.num_attention_heads:
+        is_divided = self.is_sized_by_keys and not self.head_dim
+        if is_divided and self.hidden_size % self.num_attention_heads:
             raise ValueError(
                 f"num_attention_heads {self.num_attention_heads} must divide "
                 f"hidden_size {self.hidden_size}"

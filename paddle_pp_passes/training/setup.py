@@ -21,7 +21,7 @@ from paddle_pp_passes.training.factories import call_factory
 from paddle_pp_passes.training.optimizers import StepSchedule, build_optimizer, build_schedule
 from paddle_pp_passes.training.row_format import choose_format
 from paddle_pp_passes.training.rows import RowFormat
-from paddle_pp_passes.training.schema import DROPOUT_KEYS, SIZE_KEYS, TrainingConfig
+from paddle_pp_passes.training.schema import SIZE_KEYS, TRAINING_KEYS, TrainingConfig
 
 # How Paddle says that a lazy parameter was used.
 _LACKS_WEIGHTS = ("not initialized", "holds no memory", "size of its memory")
@@ -176,7 +176,7 @@ def _factory_model(config: TrainingConfig) -> paddle.nn.Layer:
 def built_in_model(config: TrainingConfig, source: Pretrained | None) -> paddle.nn.Layer:
     """The architecture of `source`, without its weights, or else the one that the keys describe."""
     section = config.Model
-    settings = section.model_dump(include=set(DROPOUT_KEYS), exclude_none=True)
+    settings = section.model_dump(include=set(TRAINING_KEYS), exclude_none=True)
     if source:
         name, settings = source.family.built_in, source.family.settings() | settings
     else:
@@ -185,6 +185,15 @@ def built_in_model(config: TrainingConfig, source: Pretrained | None) -> paddle.
             "vocab_size": config.padded_vocab_size,
             "max_position_embeddings": section.max_position_embeddings or config.sequence_length,
         }
+    if settings.get("router_bias"):
+        settings["microbatches_per_step"] = (
+            config.local_batch_size // config.Global.micro_batch_size
+        )
+        if section.lora and section.router_bias_update_rate:
+            raise ConfigError(
+                "Model.lora freezes the routers' bias; leave Model.router_bias_update_rate empty"
+            )
+        settings |= {"router_bias_update_rate": 0.0} if section.lora else {}
     config_class = registry.config_class(name)
     fields = {field.name for field in dataclasses.fields(config_class)}
     for key in sorted(settings.keys() - fields):

@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
-from paddle_pp_passes.training.schema import DROPOUT_KEYS, SIZE_KEYS, TrainingConfig
+from paddle_pp_passes.training.schema import SIZE_KEYS, TRAINING_KEYS, TrainingConfig
 from paddle_pp_passes.yaml_files import Document
 
 # Features of PaddleFleetX and PaddleNLP that are absent here, and what each would do to memory.
@@ -99,7 +99,7 @@ def _overruled_keys(config: TrainingConfig) -> list[str]:
     model, lr, sharding = config.Model, config.Optimizer.lr, config.Distributed.sharding
     lines = []
     if not model.is_sized_by_keys:
-        keys = (*SIZE_KEYS, "vocab_size_divisible_unit", *(DROPOUT_KEYS if model.factory else ()))
+        keys = (*SIZE_KEYS, "vocab_size_divisible_unit", *(TRAINING_KEYS if model.factory else ()))
         if names := [name for name in keys if name in model.model_fields_set]:
             source = "factory" if model.factory else "pretrained"
             lines.append(f"Model: {', '.join(names)} (the model comes from Model.{source})")

@@ -84,6 +84,8 @@ def plain_loss(model, microbatches):
     for arrays in microbatches:
         if len(arrays[0]):
             output = model(*map(paddle.to_tensor, arrays))
+            if isinstance(output, dict):
+                output = output["loss"], output["count"]
             if not isinstance(output, tuple):
                 output = output * len(arrays[0]), len(arrays[0])
             total, count = total + output[0], count + float(output[1])

@@ -15,13 +15,13 @@ from paddle_pp_passes.models.pretrained import Pretrained
 from paddle_pp_passes.runtime.checkpoint.format import Checkpoint
 from paddle_pp_passes.training.data.datasets import TrainingData
 from paddle_pp_passes.training.output import stored_config
-from paddle_pp_passes.training.schema import DROPOUT_KEYS, TrainingConfig
+from paddle_pp_passes.training.schema import TRAINING_KEYS, TrainingConfig
 from paddle_pp_passes.training.setup import built_in_model
 
 # Settings of a built-in model that leave its function alone, or that show in its weights' shapes.
 _MAY_CHANGE = (
-    *(*DROPOUT_KEYS, "initializer_range", "max_position_embeddings", "pad_token_id"),
-    *("vocab_size", "ffn_hidden_size", "num_key_value_heads", "head_dim"),
+    *(*TRAINING_KEYS, "initializer_range", "max_position_embeddings", "pad_token_id"),
+    *("vocab_size", "ffn_hidden_size", "num_key_value_heads", "head_dim", "microbatches_per_step"),
 )
 
 
