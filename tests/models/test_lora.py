@@ -10,6 +10,7 @@ import pytest
 from paddle import nn
 
 import paddle_pp_passes as pp
+from paddle_pp_passes.analysis.cost.utilisation import step_flops
 from paddle_pp_passes.ir import labels, ops
 from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.models.lora import add_adapters
@@ -186,6 +187,23 @@ def test_a_frozen_matrix_takes_two_bytes_and_has_no_backward(layout):
     products = [op for op in ops.ops_of(unit.program) if ops.short_name(op) == "matmul_grad"]
     of_matrices = (op.result(1) for op in products if op.operand_source(1).ndim == 2)
     assert all(2 in each.shape for each in of_matrices if each.initialized()) and products  # rank 2
+
+
+@pytest.mark.parametrize("options", [{"dp_degree": 2, "sharding_stage": 3}, BFLOAT16], ids=str)
+def test_utilisation_counts_no_gradient_of_a_frozen_weight(options):
+    def all_trained():
+        model = LLAMA.make_model()
+        for parameter in model.parameters():
+            parameter.trainable = True
+        return model
+
+    lora, full = (
+        step_flops(each.compile(accumulate_steps=1, **options)).model_flops
+        for each in (LLAMA, replace(LLAMA, make_model=all_trained))
+    )
+    weights = LLAMA.model().state_dict().items()
+    frozen = sum(w.size for key, w in weights if key.endswith(("proj.weight", "head.weight")))
+    assert full - lora == 2 * frozen * LLAMA.batch(2)[0].size * options.get("dp_degree", 1)
 
 
 @pytest.mark.gpus(4)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from paddle_pp_passes.analysis.cost.timing import CostModel
 from paddle_pp_passes.analysis.plan_sizes import PlanSizes
 from paddle_pp_passes.ir import labels, ops
+from paddle_pp_passes.ir.distributed.sharding import state_values
 from paddle_pp_passes.ir.labels import Role
 from paddle_pp_passes.ir.traits import Family, traits_of
 from paddle_pp_passes.ir.traits.work import work_of
 from paddle_pp_passes.ir.unit import Unit
+from paddle_pp_passes.ir.values import Value, ValueId, value_id
 
 # The forward, and as much again for each of the two gradients of a product.
 _PASSES = 3
@@ -20,7 +23,7 @@ class StepFlops(NamedTuple):
     """Both figures are for all devices together."""
 
     model_flops: float
-    """Three times the forward's products. Recomputation does not count."""
+    """Three times the forward's products, or twice with a frozen weight. Not recomputation."""
     peak_flops_per_second: float
     """At the dtypes of those products."""
 
@@ -31,16 +34,34 @@ class StepFlops(NamedTuple):
 def step_flops(unit: Unit) -> StepFlops:
     """Of a compiled training step. It walks all plans, so keep the result."""
     model, flops, seconds = CostModel(unit, PlanSizes(unit)), 0.0, 0.0
-    programs = (each.program for plan in unit.plans.values() for each in plan.programs.values())
-    for op in (op for program in programs for op in ops.ops_of(program)):
-        may_count = traits_of(op).flops or op.num_regions()
-        is_forward = may_count and labels.role(op) is Role.FORWARD
-        if is_forward and (own := work_of(op, model.shape_of).flops):
-            # By convention all scores count, though a causal kernel skips half of them.
-            if traits_of(op).family is Family.ATTENTION and op.attrs().get("causal"):
-                own *= 2
-            flops += own
-            seconds += own / model.peak_flops_per_second(op)
+    spared = 0.0
+    for program in (
+        each.program for plan in unit.plans.values() for each in plan.programs.values()
+    ):
+        states = state_values(program, unit.states).items()
+        frozen = {
+            value for value, each in states if each.key and not unit.optimizer.trains(each.key)
+        }
+        for op in ops.ops_of(program):
+            may_count = traits_of(op).flops or op.num_regions()
+            is_forward = may_count and labels.role(op) is Role.FORWARD
+            if is_forward and (own := work_of(op, model.shape_of).flops):
+                # By convention all scores count, though a causal kernel skips half of them.
+                if traits_of(op).family is Family.ATTENTION and op.attrs().get("causal"):
+                    own *= 2
+                if frozen and traits_of(op).family is Family.MATMUL:
+                    spared += own * _frozen_share(op.operand_source(1), frozen)
+                flops += own
+                seconds += own / model.peak_flops_per_second(op)
     peak = flops / seconds if flops else min(model.hardware.flops_per_second.values())
     runs = unit.schedule.num_microbatches * unit.mesh.without(unit.mesh.pipeline).size
-    return StepFlops(_PASSES * flops * runs, peak * unit.mesh.size)
+    return StepFlops((_PASSES * flops - spared) * runs, peak * unit.mesh.size)
+
+
+def _frozen_share(weight: Value, frozen: Container[ValueId]) -> float:
+    """Packed products join several weights."""
+    maker = weight.get_defining_op()
+    if maker is None or maker.name() != "pd_op.concat":
+        return float(value_id(weight) in frozen)
+    parts = maker.operand_source(0).get_defining_op().operands_source()
+    return sum(part.shape[-1] for part in parts if value_id(part) in frozen) / weight.shape[-1]
