@@ -98,6 +98,8 @@ class PipelineOptions(Options):
     pp_degree: Annotated[Count, _DISTRIBUTED] = 1
     dp_degree: Annotated[_Replicas, _DISTRIBUTED] = 1
     mp_degree: Annotated[Count, _DISTRIBUTED] = 1
+    ep_degree: Annotated[Count, _DISTRIBUTED] = 1
+    expert_imbalance: Annotated[Annotated[float, Field(ge=1, le=2**17)], _DISTRIBUTED] = 1.0
     vpp_degree: Annotated[Count | None, Key("Model", "virtual_pp_degree")] = None
     schedule_mode: Annotated[Text, _PIPELINE] = "auto"
     accumulate_steps: Count = 1
@@ -146,6 +148,15 @@ class PipelineOptions(Options):
         if self.sharding_degree and self.dp_degree % self.sharding_degree:
             raise ValueError(
                 f"sharding_degree {self.sharding_degree} does not divide dp_degree {self.dp_degree}"
+            )
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_ep_degree(self) -> PipelineOptions:
+        if self.dp_degree * self.mp_degree % self.ep_degree:
+            raise ValueError(
+                f"ep_degree {self.ep_degree} does not divide dp_degree × mp_degree, which is "
+                f"{self.dp_degree} × {self.mp_degree}; it adds no processes of its own"
             )
         return self
 

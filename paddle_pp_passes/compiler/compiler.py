@@ -22,6 +22,7 @@ from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes import Pass, new_pass
 from paddle_pp_passes.passes.backend import backend_for
 from paddle_pp_passes.passes.experts.recognise import RecogniseExperts
+from paddle_pp_passes.passes.experts.spread import SpreadExperts
 from paddle_pp_passes.passes.gradients.accumulate import Accumulate
 from paddle_pp_passes.passes.gradients.finish_step import FinishEvaluation, FinishStep
 from paddle_pp_passes.passes.gradients.fuse_all_reduce import FuseAllReduce
@@ -72,7 +73,9 @@ class Compiler:
         extra_passes: Sequence[Pass | str] = (),
     ) -> None:
         self.options: Final = options
-        self.mesh: Final = Mesh(options.dp_degree, options.pp_degree, options.mp_degree)
+        self.mesh: Final = Mesh(
+            options.dp_degree, options.pp_degree, options.mp_degree, options.ep_degree
+        )
         self.model: Final = Model.of(model, input_spec)
         self.optimizer: Final = StaticOptimizer(optimizer, self.model)
         self._extra_passes: Final = _as_passes(extra_passes)
@@ -151,9 +154,11 @@ class Compiler:
     def _capture(self, model: Model, rank: int, **settings: Any) -> Unit:
         device, precision = self.options.device, self.options.mix_precision
         dtype = precision.dtype if precision else None
-        return capture(
+        unit = capture(
             model, self.optimizer, self.mesh, rank, device, compute_dtype=dtype, **settings
         )
+        unit.expert_imbalance = self.options.expert_imbalance
+        return unit
 
     def evaluation(self, training: Unit, predicting: Signature | None = None) -> Unit:
         """The forward-only unit that runs on the states of `training`.
@@ -251,6 +256,7 @@ class Compiler:
         return [
             RecogniseExperts(),
             *self._tensor_passes(),
+            *([SpreadExperts()] if self.options.ep_degree > 1 else []),
             CompleteRoles(),
             SeedDropout(),
             *fusing,

@@ -88,12 +88,15 @@ def runs(op: Operation) -> int:
 
 
 class Mark(Enum):
-    """What tensor parallelism tells later passes about an op."""
+    """What tensor and expert parallelism tell later passes about an op."""
 
     FEEDS_PRODUCTS = "pp_feeds_products"
     """It hands a value over to products only, so the value can travel in their dtype."""
     MADE_AGAIN = "pp_made_again"
     """The backward should run it again, and not keep its result."""
+    ROWS_LEAVE = "pp_rows_leave"
+    ROWS_RETURN = "pp_rows_return"
+    """From the first to the second, a rank works on its peers' rows, and no stage may end."""
 
 
 def mark(op: Operation, kind: Mark) -> None:

@@ -60,6 +60,8 @@ class Unit:
     """Of feeds with free axes, where that is known before there is a batch. Costs follow these."""
     largest_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """Likewise, for memory."""
+    expert_imbalance: float = 1.0
+    """What estimates assume: the rows that the fullest rank's experts get, over the mean."""
     as_if_large: bool = False
     """Choose the kernels that a large model gets, however small this one is."""
 

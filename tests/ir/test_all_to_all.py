@@ -157,6 +157,7 @@ def test_the_estimate_has_nccls_connections_to_the_peer():
 def test_the_estimate_of_uneven_rows_is_the_peak_when_all_go_to_one_rank():
     problem, passes = routed(lambda _: [0] * ROWS, ROWS), [SendRowsHome(even=False)]
     options = {"dp_degree": 2, "accumulate_steps": 2, "microbatch_size": ROWS}
+    options["expert_imbalance"] = 2
     (estimated, _), (measured, _) = estimated_and_measured(
         problem, sgd, problem.batch(2 * ROWS), extra_passes=passes, **options
     )

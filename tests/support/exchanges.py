@@ -67,8 +67,7 @@ class SendRowsHome(pp.Pass):
                 if self.even:
                     forth = back = lambda rows: collectives.all_to_all(rows, ring, degree)
                 else:
-                    counts = (homes.unsqueeze(1) == paddle.arange(degree)).astype("int64").sum(0)
-                    route = Route.of(counts, ring, degree, x.shape[0])
+                    route = Route.of(homes, 1, ring, degree)
                     forth, back = route.forth, route.back
                 here = forth(x.astype(self.wire)).astype("float32")
                 here = paddle.matmul(here, weight) * (0.75 + unit.dp_rank)

@@ -23,12 +23,15 @@ from paddle_pp_passes.ir.values import Operation, dtype_name, tensors_among
 class CostModel:
     """A roofline: an op takes as long as its arithmetic, or as moving its bytes."""
 
-    def __init__(self, unit: Unit, sizes: Sizes | None = None) -> None:
+    def __init__(
+        self, unit: Unit, sizes: Sizes | None = None, imbalance: float | None = None
+    ) -> None:
         """`sizes` is for ops other than those of the unit's one program."""
+        imbalance = imbalance or unit.expert_imbalance
         self.hardware: Hardware = unit.hardware or usual(unit.device)
         sizes = sizes or Sizes(op for each in [unit.program] for op in ops.ops_of(each))
-        self.shape_of = sizes.given(unit.typical_shapes, NOMINAL_SIZE)
-        self.largest_shape_of = sizes.given(unit.largest_shapes, NOMINAL_SIZE)
+        self.shape_of = sizes.given(unit.typical_shapes, NOMINAL_SIZE, imbalance)
+        self.largest_shape_of = sizes.given(unit.largest_shapes, NOMINAL_SIZE, imbalance)
         hardware, mesh = self.hardware, unit.mesh
         self._groups = {ring.id: sorted(ring.groups[0]) for ring in unit.rings.all()}
         ranks_per_node = min(mesh.size, hardware.devices_per_node or mesh.size)

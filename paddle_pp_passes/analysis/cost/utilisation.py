@@ -33,7 +33,7 @@ class StepFlops(NamedTuple):
 
 def step_flops(unit: Unit) -> StepFlops:
     """Of a compiled training step. It walks all plans, so keep the result."""
-    model, flops, seconds = CostModel(unit, PlanSizes(unit)), 0.0, 0.0
+    model, flops, seconds = CostModel(unit, PlanSizes(unit), imbalance=1), 0.0, 0.0
     spared = 0.0
     for program in (
         each.program for plan in unit.plans.values() for each in plan.programs.values()

@@ -55,7 +55,7 @@ class MemoryEstimator:
         self._unknown_scratch = unknown_scratch(all_ops, unit.target)
         self._sizes = sizes = PlanSizes(unit)
         self._shapes_for = functools.lru_cache(_REMEMBERED_SHAPES)(
-            lambda feeds: _known_shapes(sizes, dict(feeds))
+            lambda feeds, imbalance: _known_shapes(sizes, dict(feeds), imbalance)
         )
 
     def resident_bytes(self) -> dict[int, int]:
@@ -63,10 +63,14 @@ class MemoryEstimator:
         return {r: sum(t.nbytes for t in held.resident) for r, held in self._ranks.items()}
 
     @without_collection()
-    def estimate(self, microbatches: Sequence[FeedShapes] = ()) -> MemoryReport:
+    def estimate(
+        self, microbatches: Sequence[FeedShapes] = (), imbalance: float | None = None
+    ) -> MemoryReport:
+        """`imbalance` is in place of the unit's `expert_imbalance`."""
         unit = self._unit
+        imbalance = imbalance or unit.expert_imbalance
         shapes = [
-            self._shapes_for(self._free_shapes(given))
+            self._shapes_for(self._free_shapes(given), imbalance)
             for given in microbatches or [unit.largest_shapes]
         ]
         runs = {rank: buffers.runs(shapes) for rank, buffers in self._ranks.items()}
@@ -112,8 +116,8 @@ class MemoryEstimator:
         )
 
 
-def _known_shapes(sizes: Sizes, feeds: FeedShapes) -> ShapeOf:
-    given = sizes.given(feeds)
+def _known_shapes(sizes: Sizes, feeds: FeedShapes, imbalance: float) -> ShapeOf:
+    given = sizes.given(feeds, imbalance=imbalance)
 
     def shape_of(value: Value) -> Sequence[int]:
         if FREE in (shape := given(value)):

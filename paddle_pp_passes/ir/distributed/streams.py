@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import paddle
 
-from paddle_pp_passes.ir import builder, ops
+from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.stencils import stencilled
 from paddle_pp_passes.ir.traits.definitions import executor_takes_for_communication
@@ -16,7 +16,7 @@ from paddle_pp_passes.paddle_internals.private import _C_ops, core
 SYNCS = frozenset({"pd_op.sync_calc_stream", "pd_op.sync_comm_stream"})
 ALIAS = "pd_op.share_data"
 DOWNLOAD = "pd_op.memcpy_d2h"
-AT_MOST = "pp_at_most"
+AT_MOST, LOADS = "pp_at_most", "pp_loads"
 
 _ORDERING = "pp_ordering"
 _STREAM, _PRIORITY = "execution_stream", "stream_priority"
@@ -120,14 +120,39 @@ def alias(value: Value) -> Value:
     return shared
 
 
-def download(counts: Value, most: Sequence[int]) -> Value:
+def download(counts: Value, most: Sequence[int] = ()) -> Value:
     """Insert a copy to the host. It gets a stream of its own, and the host waits only for that.
 
     `most` has each count's bound, for the analysis of sizes.
     """
     on_host = _C_ops.memcpy_d2h(counts, 0)
-    on_host.get_defining_op().set_str_array_attr(AT_MOST, list(map(str, most)))
+    if most:
+        on_host.get_defining_op().set_str_array_attr(AT_MOST, list(map(str, most)))
     return on_host
+
+
+def is_downloaded(value: Value) -> bool:
+    """Whether it is what `download` gave, or a slice of that."""
+    op = value.get_defining_op()
+    if op is not None and op.name() == "pd_op.slice":
+        return is_downloaded(op.operand_source(0))
+    return op is not None and op.name() == DOWNLOAD
+
+
+def loads(counts: Value, own_rows: Value, degree: int) -> Value:
+    """Tell the analysis of sizes what two counts on the host are, among so many members.
+
+    The first is the most rows that one member sends to another, and the second is how many come
+    here. The result has both, and then `own_rows`, which sets their scale.
+    """
+    result = paddle.concat([counts, own_rows])
+    result.get_defining_op().set_int_attr(LOADS, degree)
+    return result
+
+
+def name_of_loads(op: Operation) -> str:
+    """The same for an op that `loads` made and for its recomputation."""
+    return f"@loads:{labels.layer(op)}#{labels.origin(op)}"
 
 
 def _for_ordering(result: Value) -> Operation:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -58,13 +58,20 @@ def joined(axes: Iterable[MeshAxis]) -> MeshAxis:
 class Mesh:
     """Ranks are numbered as Paddle's fleet does: tensor-parallel fastest, data-parallel slowest."""
 
-    def __init__(self, dp_degree: int = 1, pp_degree: int = 1, mp_degree: int = 1) -> None:
+    def __init__(
+        self, dp_degree: int = 1, pp_degree: int = 1, mp_degree: int = 1, ep_degree: int = 1
+    ) -> None:
         self.dp_degree, self.pp_degree = dp_degree, pp_degree
         self.tensor = MeshAxis("tensor", mp_degree, option="mp_degree")
         self.pipeline = MeshAxis("pipeline", pp_degree, mp_degree)
         self.data = MeshAxis("data", dp_degree, pp_degree * mp_degree)
         self.axes = (self.data, self.pipeline, self.tensor)
         self.size = math.prod(axis.size for axis in self.axes)
+        across, along = self.without(self.pipeline).cut(ep_degree)
+        self.experts = replace(along, name="experts", option="ep_degree")
+        """Another view of a pipeline rank's processes: neighbours share out a layer's experts."""
+        self.expert_replicas = replace(across, name="expert replicas")
+        """Along it, they have the same experts."""
 
     def without(self, *axes: MeshAxis) -> MeshAxis:
         """All its other axes, as one."""

@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 import paddle
 
+from paddle_pp_passes.ir import labels
 from paddle_pp_passes.ir.distributed import collectives, streams
+from paddle_pp_passes.ir.labels import Mark
 from paddle_pp_passes.ir.values import Value
 from paddle_pp_passes.paddle_internals.private import _C_ops
 
@@ -23,50 +25,81 @@ class _End(NamedTuple):
     """The row that each padded one is a copy of. Padding is never read, so any row serves."""
     unpad: Value
 
-    @classmethod
-    def of(cls, counts: Value, rows: Value, slots: Value, width: Value) -> _End:
-        """`rows` numbers its rows, and `slots` the padded rows for one member."""
-        ends = paddle.cumsum(counts, 0)
-        sources = (ends - counts).unsqueeze(1) + slots
-        # A row comes after the padding of each member whose rows end before it.
-        padding = (rows.unsqueeze(1) >= ends).astype("int64") * (width - counts)
-        return cls(sources.flatten() % (ends[-1] + 1), rows + padding.sum(1))
-
 
 class Route(NamedTuple):
-    """Where rows go. One route serves any number of tensors, in both directions."""
+    """Where rows go, and come back from. One route serves any number of tensors.
+
+    Each row belongs to a group, such as an expert, and each member is home to a run of groups. The
+    rows are sorted by group at both ends. A member that is sent nothing gets one row of padding,
+    which is never read back, so that no kernel has to take an empty tensor.
+    """
 
     ring: int
     degree: int
     sender: _End
     receiver: _End
-    received_counts: Value
-    """How many rows come from each member."""
+    groups: Value
+    """Of the rows that arrive, counted from this member's first."""
+    counts: Value
+    """On the host: how many rows each of this member's groups gets."""
+    may_be_empty: bool
 
     @classmethod
-    def of(cls, counts: Value, ring: int, degree: int, most_rows: int) -> Route:
-        """Insert the exchange of `counts`: how many rows, in their order, go to each member.
-
-        Memory is estimated as if each member had `most_rows`, and sent them all to this one.
-        """
-        counts = counts.astype("int64")
-        told = paddle.stack([counts, paddle.expand(counts.max(), [degree])], 1)
+    def of(
+        cls, groups: Value, each: int, ring: int, degree: int, *, may_be_empty: bool = False
+    ) -> Route:
+        """Insert the exchange of the counts. `groups` has each row's; a member has `each`."""
+        ones = paddle.ones_like(groups)
+        counts = paddle.index_add(paddle.zeros([degree * each], "int64"), groups, 0, ones)
+        counts = counts.reshape([degree, each])
+        sent = counts.sum(1)
+        told = paddle.concat([counts, paddle.expand(sent.max(), [degree, 1])], 1)
         heard = collectives.all_to_all(told, ring, degree)
-        arriving, width = heard[:, 0], paddle.maximum(heard[:, 1].max(), paddle.ones([], "int64"))
-        sizes = paddle.stack([width, counts.sum(), arriving.sum()])
-        sizes = streams.download(sizes, most=(most_rows, most_rows, degree * most_rows))
-        slots, sent, received = (paddle.arange(sizes[at], dtype="int64") for at in range(3))
-        ends = _End.of(counts, sent, slots, width), _End.of(arriving, received, slots, width)
-        return cls(ring, degree, *ends, arriving)
+        labels.mark(heard.get_defining_op(), Mark.ROWS_LEAVE)
+        arriving = heard[:, :each]
+        is_first = (paddle.arange(degree * each) == 0).reshape([degree, each])
+        arriving = arriving + (is_first & (arriving.sum() == 0)).astype("int64")
+        own = arriving.sum(0)
+        width = paddle.maximum(heard[:, each].max(), paddle.ones([], "int64"))
+        on_host = streams.download(paddle.concat([paddle.stack([width, own.sum()]), own]))
+        loads = streams.loads(on_host[:2], paddle.shape(groups), degree)
+        slots, rows = (paddle.arange(loads[at], dtype="int64") for at in range(2))
+        firsts = paddle.arange(degree) * width
 
-    def forth(self, rows: Value) -> Value:
-        """The rows that come to this member, in the order of their senders."""
-        # With one more, there is a row to pad with even where there are none.
-        rows = _C_ops.pad(rows, [0, 1, *[0, 0] * (rows.ndim - 1)], 0.0)
+        starts = paddle.cumsum(sent, 0) - sent
+        limit = sent.sum() + 1 if may_be_empty else sent.sum()
+        sender = _End(
+            (starts.unsqueeze(1) + slots).flatten() % limit,
+            paddle.cumsum(ones, 0) - ones + paddle.gather(firsts - starts, groups // each),
+        )
+
+        # A block has one member's rows for one group. They arrive by member, and are wanted by group.
+        lengths = arriving.transpose([1, 0]).flatten()
+        ends = paddle.cumsum(lengths, 0)
+        arrived_ends = firsts.unsqueeze(1) + paddle.cumsum(arriving, 1)
+        blocks = paddle.searchsorted(ends, rows, right=True)
+        unpad = rows + paddle.gather(arrived_ends.transpose([1, 0]).flatten() - ends, blocks)
+        any_rows = (firsts.unsqueeze(1) + slots).flatten() % own.sum()
+        receiver = _End(paddle.scatter(any_rows, unpad, rows), unpad)
+        return cls(ring, degree, sender, receiver, blocks // degree, on_host[2:], may_be_empty)
+
+    def forth(self, rows: Value, *, feeds_products: bool = False) -> Value:
+        """The rows that come to this member. Those for products alone travel in their dtype."""
+        if self.may_be_empty:  # With one more, there is a row to pad with.
+            rows = _C_ops.pad(rows, [0, 1, *[0, 0] * (rows.ndim - 1)], 0.0)
         padded = paddle.gather(rows, self.sender.pad)
-        arrived = collectives.all_to_all(padded, self.ring, self.degree)
-        return paddle.gather(arrived, self.receiver.unpad)
+        if feeds_products:
+            labels.mark(padded.get_defining_op(), Mark.FEEDS_PRODUCTS)
+        return paddle.gather(self._exchanged(padded), self.receiver.unpad)
 
     def back(self, rows: Value) -> Value:
         """Return each of the rows that `forth` gave to the place that it came from."""
-        return self._replace(sender=self.receiver, receiver=self.sender).forth(rows)
+        padded = paddle.gather(rows, self.receiver.pad)
+        returned = paddle.gather(self._exchanged(padded), self.sender.unpad)
+        labels.mark(returned.get_defining_op(), Mark.ROWS_RETURN)
+        return returned
+
+    def _exchanged(self, padded: Value) -> Value:
+        if padded.dtype == paddle.bool:  # NCCL carries none.
+            return self._exchanged(padded.astype("int32")).astype("bool")
+        return collectives.all_to_all(padded, self.ring, self.degree)

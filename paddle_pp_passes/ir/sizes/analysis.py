@@ -6,6 +6,7 @@ Paddle declares an axis free as soon as a free size had any part in it. After
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -58,12 +59,18 @@ class Sizes:
         """The most that a type can say of `value`'s shape."""
         return tuple(size if isinstance(size, int) else FREE for size in self(value))
 
-    def given(self, feeds: Mapping[str, Sequence[int]], otherwise: int | None = None) -> ShapeOf:
+    def given(
+        self,
+        feeds: Mapping[str, Sequence[int]],
+        otherwise: int | None = None,
+        imbalance: float = math.inf,
+    ) -> ShapeOf:
         """The shapes for one micro-batch, with those that depend on the data at their largest.
 
         `otherwise` stands for the feeds' axes that are not given, and for sizes that are not known.
+        Where experts are spread, a rank gets `imbalance` times the mean of the rows.
         """
-        evaluate, unknown = formulas.evaluation(feeds, otherwise), otherwise or FREE
+        evaluate, unknown = formulas.evaluation(feeds, otherwise, imbalance), otherwise or FREE
 
         def shape_of(value: Value) -> Sequence[int]:
             if min(shape := value.shape, default=0) >= 0 and not self.trusting:

@@ -34,7 +34,17 @@ class Unknown:
     """Its bound, if it counts some elements of the data."""
 
 
-Symbol = FeedAxis | Derived | Unknown
+class Load(NamedTuple):
+    """A number of rows that routers send somewhere. Evenly spread, it is `most / degree`."""
+
+    name: str
+    entry: int
+    """Which of the numbers that are known by that name."""
+    most: Size
+    degree: int
+
+
+Symbol = FeedAxis | Derived | Unknown | Load
 _Product = tuple[Symbol, ...]
 
 
@@ -177,9 +187,12 @@ def symbols_in(size: Size) -> list[Symbol]:
 
 
 def evaluation(
-    feeds: Mapping[str, Sequence[int]], free: int | None
+    feeds: Mapping[str, Sequence[int]], free: int | None, imbalance: float = math.inf
 ) -> Callable[[Size], int | None]:
-    """Gives the most that a size can be, if that is known. `free` is for the feeds not given."""
+    """Gives the most that a size can be, if that is known. `free` is for the feeds not given.
+
+    A load that is not among `feeds` is `imbalance` times the mean.
+    """
 
     @functools.cache
     def bound(size: Size, is_upper: bool) -> float:
@@ -188,6 +201,11 @@ def evaluation(
             return feeds[symbol.feed][symbol.axis] if symbol.feed in feeds or not free else free
         if isinstance(symbol, Derived):
             return symbol.function(*(bound(each, is_upper) for each in symbol.arguments))
+        if isinstance(symbol, Load):
+            if symbol.name in feeds:
+                return feeds[symbol.name][symbol.entry]
+            share = min(imbalance, symbol.degree) / symbol.degree
+            return math.ceil(round(bound(symbol.most, is_upper) * share, 6))
         if isinstance(symbol, Unknown):
             if symbol.most is None:
                 raise ValueError("it has no bound")

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.ir.sizes import formulas
-from paddle_pp_passes.ir.sizes.formulas import Derived, Size, derive, floor_divide, least
+from paddle_pp_passes.ir.sizes.formulas import Derived, Load, Size, derive, floor_divide, least
 from paddle_pp_passes.ir.traits import Family, axes, traits_of
 from paddle_pp_passes.ir.values import Operation, Value, dtype_name, is_float, is_tensor
 
@@ -182,6 +182,12 @@ def contents(sizes: KnownSizes, value: Value) -> Partial | None:
             return [math.prod(sizes(operands[0]))]
         case "memcpy_d2h" if op.has_attr(streams.AT_MOST):
             return [sizes.count(op, int(most)) for most in op.attrs()[streams.AT_MOST]]
+        case "concat" if op.has_attr(streams.LOADS):
+            rows, degree = sizes.number(axes.operand_slots(op)[1]), op.int_attr(streams.LOADS)
+            if rows is not None:
+                name = streams.name_of_loads(op)
+                loads = (Load(name, 0, rows, degree), Load(name, 1, rows * degree, degree))
+                return [*map(formulas.of, loads), rows]
         case "full" if math.prod(value.shape) == 1:
             return [_ratio(op.attrs()["value"])]
         case "slice" if (whole := sizes.contents(operands[0])) and (ends := bounds(sizes, op, 0)):

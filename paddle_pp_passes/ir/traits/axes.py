@@ -267,6 +267,12 @@ def matmul(first: int = 0, addend: int | None = None) -> AxesRule:
     return rule
 
 
+def grouped_product(op: Operation) -> Axes:
+    """The rows stay whole, since the counts say which of them are an expert's."""
+    matrix = ("column", "inner") if op.name().endswith("transposed") else ("inner", "column")
+    return Axes([(None, "inner"), (None, *matrix)], [(None, "column")], broadcasts=False)
+
+
 def einsum_(op: Operation) -> Axes | None:
     """After the product come the kernel's caches, and then the operands again."""
     given, result = einsum.equation_of(op)
@@ -302,6 +308,7 @@ _RULES: dict[str, AxesRule] = {
         "matmul bmm mv": matmul(),
         "linear_v2": matmul(addend=2),
         "addmm baddbmm": matmul(first=1, addend=0),
+        "py_op.pp_grouped_product py_op.pp_grouped_product_transposed": grouped_product,
         "einsum": einsum_,
         "embedding": embedding,
         "flash_attn flashmask_attention": attention,

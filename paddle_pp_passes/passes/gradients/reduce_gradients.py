@@ -33,11 +33,13 @@ class ReduceGradients(Pass):
     def run(self, unit: Unit) -> None:
         unit.updates, holders = _choose_updates(unit)
         updates = [each for each in unit.updates if each.key not in unit.sharding.bucket_of]
-        # Fusion stops at every change of dtype, and at a gradient that must stay alone.
-        for update in sorted(
-            updates,
-            key=lambda u: (u.stage, len(holders[u.key]), unit.states[u.gradient].type.dtype),
-        ):
+
+        def kind(update: Update) -> tuple[int, int, str, str]:
+            """Fusion stops where the ring or the dtype changes, and at a gradient that is alone."""
+            replicas, dtype = _reductions(unit, update)[0], unit.states[update.gradient].type.dtype
+            return update.stage, len(holders[update.key]), replicas.name, dtype
+
+        for update in sorted(updates, key=kind):
             replicas, _ = _reductions(unit, update)
             if replicas.size > 1:
                 with builder.inserting(Label(Role.OPTIMIZE, update.stage, Kind.REDUCE_GRAD)):

@@ -13,7 +13,7 @@ import paddle
 from paddle_pp_passes.frontend.capture import LOSS_LAYER
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.distributed import collectives
-from paddle_pp_passes.ir.labels import Label, Role
+from paddle_pp_passes.ir.labels import Label, Mark, Role
 from paddle_pp_passes.ir.split import is_copied_to_users, readers, tensor_inputs
 from paddle_pp_passes.ir.traits.work import is_product, size_in_bytes
 from paddle_pp_passes.ir.values import Operation, Program, Value, is_tensor, users, value_id
@@ -73,8 +73,12 @@ class ForwardOps:
         return [self._position[op.id()] for op in readers(value) if op.id() in self._position]
 
     def _measure_points(self) -> np.ndarray:
-        change = np.zeros(len(self.ops) + 2)
+        change, left_at = np.zeros(len(self.ops) + 2), 0
         for index, op in enumerate(self.ops):
+            if labels.has_mark(op, Mark.ROWS_LEAVE):
+                left_at = index
+            elif labels.has_mark(op, Mark.ROWS_RETURN):
+                self._obstacles.append((left_at, index, "rows are with their experts there"))
             for value in ops.outputs(op):
                 last = max(self._reader_positions(value), default=index)
                 change[index + 1] += size_in_bytes(value)

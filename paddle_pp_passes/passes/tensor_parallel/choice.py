@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir import labels
@@ -31,15 +31,21 @@ class Choice:
     """The way in which each op runs split."""
 
     def __init__(
-        self, graph: Graph, styles: Mapping[str, TensorStyle], earlier: Mapping[str, Split] | None
+        self,
+        graph: Graph,
+        styles: Mapping[str, TensorStyle],
+        earlier: Mapping[str, Split] | None,
+        spread: Collection[Node] = (),
     ) -> None:
         """`styles` has the user's wishes, by weight. `earlier` has the splits that an earlier
-        program of this model gave the weights, and that therefore hold here too.
+        program of this model gave the weights, and that therefore hold here too. `spread` has
+        the ops whose weights are left to expert parallelism.
         """
         self.ways: dict[Node, OpSplit] = {}
         self.obstacles: dict[str, list[Obstacle]] = defaultdict(list)
         """By weight: where the splits that began at it stopped."""
         self._graph, self._styles, self._earlier = graph, styles, earlier
+        self.spread = spread
         projections = graph.projections()
         products = [node for node in projections if node.stem != LOOKUP]
         tables = self._vocabulary_tables([node for node in projections if node.stem == LOOKUP])
@@ -109,6 +115,8 @@ class Choice:
     ) -> Group | None:
         """The group in which a projection has this style."""
         graph, slot, labelled = self._graph, node.factor or 0, axes_of(node.op)
+        if node in self.spread and self._wish(node) is None:
+            return None
         if labelled is None:
             self._note(node, [Obstacle(node, "has no rule for being split")])
             return None
@@ -142,6 +150,8 @@ class Choice:
 
     def _against_styles(self, node: Node, way: OpSplit) -> str | None:
         wish = self._wish(node)
+        if node in self.spread:
+            return "reads experts, which ep_degree spreads"
         if wish not in (None, style_of(node, way)) or self._styles.get(node.key or "") == "whole":
             return f"is set to {wish or 'whole'!r} by tensor_parallel"
         return None

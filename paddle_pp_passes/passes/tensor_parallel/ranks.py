@@ -10,6 +10,8 @@ import paddle
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.distributed.placement import Split
+from paddle_pp_passes.ir.distributed.topology import MeshAxis
+from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import FREE, Value
 
 
@@ -24,6 +26,11 @@ class Ranks:
     degree: int
     rank: int
     ring: int
+
+    @staticmethod
+    def along(unit: Unit, axis: MeshAxis) -> Ranks:
+        """A rank that is alone gets no ring."""
+        return Ranks(axis.size, unit.index(axis), unit.rings.over(axis).id if axis.size > 1 else -1)
 
     def share(self, whole: Value) -> Value:
         shared = builder.in_any_dtype(lambda x: collectives.share(x, self.ring), whole)

@@ -35,9 +35,11 @@ class Rewriter:
         ways: Mapping[Node, OpSplit],
         scattered: Mapping[Node, Split],
         blocks: Sequence[str],
+        parts: Mapping[Node, tuple[int, Split]] | None = None,
     ) -> None:
         """`scattered` says how a row's sum is split. The readers within one of the `blocks`, which
-        are sublayers, share a gather; later blocks do not keep it alive.
+        are sublayers, share a gather; later blocks do not keep it alive. The ops in `parts` get
+        this rank's part of one operand, and the caller sees to the rest.
         """
         self.gathers: dict[Node, None] = {}
         """The ops, other than columns, for which a split value is gathered."""
@@ -46,7 +48,7 @@ class Rewriter:
         )
         """The whole weights whose gradients on the ranks are terms, to be summed once a step."""
         self._graph, self._ranks, self._ways, self._scattered = graph, ranks, ways, scattered
-        self._blocks = set(blocks)
+        self._blocks, self._parts = set(blocks), parts or {}
         # By the id of a value of the whole program: what stands for it, and how that is split.
         self._own: dict[ValueId, tuple[Value, Split | None]] = {}
         self._terms: set[ValueId] = set()  # Those whose sum is deferred.
@@ -58,12 +60,16 @@ class Rewriter:
         for node in self._graph.nodes:
             if node in self._ways:
                 self._split(node, self._ways[node])
+            elif node in self._parts:
+                slot, split = self._parts[node]
+                part = self._read(node, node.operands[slot], split, by_part=True)
+                node.op.operand(slot).set_source(part)
             elif node.stem in SHAPE_OPS:
                 self._measure(node)
             else:
                 self._keep_whole(node)
         for first, result in self._conversions:
-            if all(map(_is_narrowed, result.all_used_ops())):
+            if all(map(is_narrowed, result.all_used_ops())):
                 labels.mark(first, Mark.FEEDS_PRODUCTS)
 
     def _keep_whole(self, node: Node) -> None:
@@ -224,7 +230,7 @@ class Rewriter:
         shared = shared and graph.producer(original).node.key not in self.partial_gradients
         if split == wanted and (split or not shared):
             return value
-        is_bypass = by_part and not any(self._ways[node].operands)
+        is_bypass = by_part and node in self._ways and not any(self._ways[node].operands)
         if split and not is_bypass and not (by_part and node.factor is not None and wanted is None):
             self.gathers[node] = None
         block = next((name for name in labels.ancestors(node.op) if name in self._blocks), None)
@@ -251,9 +257,10 @@ class Rewriter:
         return self._converted.setdefault(key, result)
 
 
-def _is_narrowed(op: Operation) -> bool:
+def is_narrowed(op: Operation) -> bool:
+    """Whether mixed precision would have `op` read its operands in half precision."""
     if traits_of(op).stem == "dropout" and not labels.keeps_precision(op):
-        return all(map(_is_narrowed, op.result(0).all_used_ops()))
+        return all(map(is_narrowed, op.result(0).all_used_ops()))
     return traits_of(op).precision is Precision.NARROW and not labels.keeps_precision(op)
 
 

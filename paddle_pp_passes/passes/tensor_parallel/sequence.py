@@ -11,6 +11,7 @@ from paddle_pp_passes.ir.distributed.placement import Split
 from paddle_pp_passes.ir.sizes import FeedAxis, shifted_axis
 from paddle_pp_passes.ir.traits import Family
 from paddle_pp_passes.ir.values import Value, ValueId, value_id
+from paddle_pp_passes.passes.experts.regions import is_grouped
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
 from paddle_pp_passes.passes.tensor_parallel.op_splits import Obstacle, OpSplit, follow
 
@@ -31,7 +32,7 @@ class SequenceSplit:
         for node in graph.nodes:
             if node not in taken:
                 self._follow(node)
-            elif taken[node].defers_sum:
+            elif taken[node].defers_sum or is_grouped(node):  # Its rows are no sequence.
                 continue
             elif taken[node].is_partial and (node.factor is not None or node.stem == "add"):
                 self._scatter(node)

@@ -14,6 +14,7 @@ from paddle_pp_passes.ir.repeats import Rename
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.options import TensorStyle
 from paddle_pp_passes.passes.base import Pass, register_pass
+from paddle_pp_passes.passes.experts.regions import expert_layers
 from paddle_pp_passes.passes.tensor_parallel.bypasses import with_bypasses
 from paddle_pp_passes.passes.tensor_parallel.choice import Choice
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node
@@ -57,25 +58,23 @@ def split_over(
 ) -> TensorParallelism:
     """Place the weights and the values on one mesh axis. They may be split on others already."""
     graph, repeats = Graph(unit, axis), unit.repeats
-    placed = ((key, each.placement.split_on(axis)) for key, each in unit.states.items())
-    splits = {key: split for key, split in placed if split}
-    choice = Choice(graph, styles, None if unit.training else splits)
+    splits = placed_weights(unit, axis)
+    # Expert parallelism shares out the experts among these ranks too.
+    layers = expert_layers(graph) if unit.mesh.experts.size > 1 else []
+    spread = {port.node for layer in layers for port in layer.stacks}
+    choice = Choice(graph, styles, None if unit.training else splits, spread)
     whole = _reasons_for_whole(unit, graph, choice, styles)
     if unit.training:
         _check_choice(unit, axis, choice, styles, whole)
         splits = repeats.spread_keys(choice.weights())
     described = _describe_splits(unit, graph, choice, splits)
-    for key, split in splits.items():
-        weight = unit.states[key]
-        local = replace(weight.type, shape=split.local_shape(weight.type.shape, axis.size))
-        placement = weight.placement.with_split(axis, split)
-        unit.states[key] = replace(weight, type=local, span=(0, local.numel), placement=placement)
+    split_weights(unit, axis, splits)
 
     ways = with_bypasses(graph, choice.ways)
     sequence = SequenceSplit(graph, ways) if with_sequence else None
     rewriter = Rewriter(
         graph,
-        Ranks(axis.size, unit.index(axis), unit.rings.over(axis).id),
+        Ranks.along(unit, axis),
         ways | (sequence.ways if sequence else {}),
         sequence.scattered if sequence else {},
         unit.model.block_names(),
@@ -100,6 +99,20 @@ def split_over(
     return outcome
 
 
+def placed_weights(unit: Unit, axis: MeshAxis) -> dict[str, Split]:
+    placed = ((key, each.placement.split_on(axis)) for key, each in unit.states.items())
+    return {key: split for key, split in placed if split}
+
+
+def split_weights(unit: Unit, axis: MeshAxis, splits: Mapping[str, Split]) -> None:
+    """Leave this rank's part of each in the states."""
+    for key, split in splits.items():
+        weight = unit.states[key]
+        local = replace(weight.type, shape=split.local_shape(weight.type.shape, axis.size))
+        placement = weight.placement.with_split(axis, split)
+        unit.states[key] = replace(weight, type=local, span=(0, local.numel), placement=placement)
+
+
 def _renamed(text: str, rename: Rename) -> str:
     return rename(text)
 
@@ -118,7 +131,7 @@ def _check_choice(
     for key, style in styles.items():
         if style != "whole" and key in whole:
             raise ConfigError(f"tensor_parallel: {key} cannot be a {style}: {whole[key]}")
-    if not choice.weights():
+    if not choice.weights() and not choice.spread:
         reasons = [f"\n  - {key}: {reason}" for key, reason in whole.items()]
         raise ConfigError(
             f"{axis.option or axis.name} is {axis.size}, but no weight of "
@@ -137,10 +150,14 @@ def _reasons_for_whole(
         if node.key and node not in choice.ways and len(node.results[0].shape) > 1
     }
 
+    spread = {key for node in choice.spread for v in node.operands for key in graph.weights_in(v)}
+
     def reason(key: str) -> str:
         readers = [port.node for port in graph.readers(matrices[key].results[0])]
         if styles.get(key) == "whole":
             return "tensor_parallel says so"
+        if key in spread:
+            return "ep_degree spreads it by expert"
         if obstacle := choice.obstacle(key):
             return str(obstacle)
         if any(node.stem == LOOKUP for node in readers):
