@@ -73,11 +73,11 @@ class Route(NamedTuple):
             paddle.cumsum(ones, 0) - ones + paddle.gather(firsts - starts, groups // each),
         )
 
-        # A block has one member's rows for one group. They arrive by member, and are wanted by group.
+        # A block has one member's rows for one group. They come by member, and are wanted by group.
         lengths = arriving.transpose([1, 0]).flatten()
         ends = paddle.cumsum(lengths, 0)
         arrived_ends = firsts.unsqueeze(1) + paddle.cumsum(arriving, 1)
-        blocks = paddle.searchsorted(ends, rows, right=True)
+        blocks = _C_ops.searchsorted(ends, rows, False, True)
         unpad = rows + paddle.gather(arrived_ends.transpose([1, 0]).flatten() - ends, blocks)
         any_rows = (firsts.unsqueeze(1) + slots).flatten() % own.sum()
         receiver = _End(paddle.scatter(any_rows, unpad, rows), unpad)

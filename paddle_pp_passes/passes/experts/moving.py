@@ -1,4 +1,4 @@
-"""Having a region's ops work on other rows: a tensor-parallel rank's share, or those that arrive."""
+"""Having a region work on other rows: a tensor-parallel rank's share, or those that arrive."""
 
 from __future__ import annotations
 

@@ -25,3 +25,10 @@ def test_each_form_in_a_pipeline(form):
 def test_with_tensor_parallelism(ep_degree, free_axes):
     task = problem(mixtures.stacked_loop, free_axes=free_axes)
     train(task, clipped_adamw, steps=2, dp_degree=2, mp_degree=2, ep_degree=ep_degree)
+
+
+@pytest.mark.gpus(4)
+def test_on_gpus():
+    train(
+        problem(mixtures.stacked_loop).fixed(), dp_degree=2, ep_degree=2, pp_degree=2, device="gpu"
+    )
