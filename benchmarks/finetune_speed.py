@@ -130,15 +130,15 @@ class Theirs:
 def main():
     ways = ["single", "sorted", "flattened", "padded"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=4, help="after one that is not timed")
-    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=3, help="after one that is not timed")
+    parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--shape", choices=["even", "short"], default="even")
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways)
     parser.add_argument("-o", action="append", default=[], help="a key of our job")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         rows = compare(arguments, Path(folder))
-    totals = {name: sum(row[name] for row in rows[1:]) for name in rows[0]}
+    totals = {name: sum(row[name] for row in rows[1:]) for name in rows[-1]}
     for name, seconds in totals.items():
         print(f"{name}: {seconds / arguments.steps:.2f} s a step")
     ratio = min(totals[way] for way in arguments.ways) / totals["ours"]
@@ -171,8 +171,8 @@ def compare(arguments, folder):
         loss, seconds = theirs.step(arguments.ways if step else ["single"], samples)
         if abs(loss - event["loss"]) > TOLERANCE:
             sys.exit(f"step {step}: our loss is {event['loss']}, and theirs {loss}")
-        rows.append(dict.fromkeys(arguments.ways, 0.0) | {"ours": ours} | seconds)
-        times = ", ".join(f"{name} {value:.2f} s" for name, value in rows[-1].items() if value)
+        rows.append({"ours": ours} | seconds)
+        times = ", ".join(f"{name} {value:.2f} s" for name, value in rows[-1].items())
         tokens = sum(len(sample[0]) for sample in samples)
         print(f"step {step}: {tokens} tokens, loss {loss:.4f}; {times}", flush=True)
         reports.clear()
