@@ -6,7 +6,7 @@ import functools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -199,7 +199,7 @@ class Pipeline:
         found: dict[str, paddle.Tensor] = {}
         for key, _, array in weights.collect(model, held, self._peers):
             tensor = paddle.to_tensor(array, place=paddle.CPUPlace())
-            found |= dict.fromkeys(model.weights[key].saved_keys, tensor)
+            found |= dict.fromkeys(model.own_weights[key].saved_keys, tensor)
         with state_dicts.listing_only():
             return {key: found[key] for key in model.layer.state_dict()}
 
@@ -245,12 +245,16 @@ class Pipeline:
         self._link.check_state_is_here()
         unit = self._training_unit("step")
         feeds = self._feeds("step", unit, batch)
+        if uneven := self._state.share_scalars():
+            unit = self._switch(self._compiled.next_compiler(uneven))
+            self._state.share_scalars()
         self._link.take_over()
         scale = self._state.loss_scale()
         with self._runner.feed(unit, feeds) as step:
             outcome = step.run_to_totals()
             if is_agreed := self._lockstep.agrees():
                 step.update(outcome)
+        self._state.hand_out_scalars()
         if not (is_agreed and outcome.is_finite):
             self._state.drop_gradients()
         self._lockstep.end()
@@ -296,10 +300,14 @@ class Pipeline:
         """Compiled again if the script has frozen layers or switched modes."""
         if settings := self._compiled.settings.changed():
             self._meet(call, self._training, [], settings)
-            compiled = _Compiled(self._compiled.next_compiler(), self._peers)
-            with self._link.moving():
-                self._runner.switch(compiled.unit)
-            self._compiled = compiled
+            self._switch(self._compiled.next_compiler())
+        return self._training
+
+    def _switch(self, compiler: Compiler) -> Unit:
+        compiled = _Compiled(compiler, self._peers)
+        with self._link.moving():
+            self._runner.switch(compiled.unit)
+        self._compiled = compiled
         return self._training
 
     def _feeds(self, call: str, unit: Unit, batch: _Batch, batches: Batches | None = None) -> Feeds:
@@ -377,9 +385,9 @@ class _Compiled:
     def flops(self) -> StepFlops:
         return step_flops(self.unit)
 
-    def next_compiler(self) -> Compiler:
+    def next_compiler(self, uneven: Set[str] = frozenset()) -> Compiler:
         """For the optimizer as it is now."""
-        return self.compiler.but(optimizer=self.unit.optimizer.successor(self.unit.model))
+        return self.compiler.but(optimizer=self.unit.optimizer.successor(self.unit.model, uneven))
 
 
 def _check_process_count(options: PipelineOptions, processes: int) -> None:

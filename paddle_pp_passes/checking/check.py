@@ -18,6 +18,7 @@ from paddle_pp_passes.checking.verdict import CheckReport
 from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.errors import CheckError, CompileError, ConfigError, DataError
 from paddle_pp_passes.frontend.model import Model
+from paddle_pp_passes.ir.members import is_stacked, member_views
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.ir.unit import Unit
@@ -195,6 +196,8 @@ class _Check:
     def _collect(self, kind: StateKind, names: set[str]) -> dict[str, np.ndarray]:
         """The whole tensors of which these states are parts, on rank 0."""
         unit, stores = self._runner.unit, self._runner.state.stores().values()
+        stacks = (each for name in names if is_stacked(unit, each := unit.states[name]))
+        names = names | {each.name for stack in stacks for each in member_views(unit, stack)}
         held = held_in(stores, unit.process, lambda each: each.kind is kind and each.name in names)
         found = weights.collect(unit.model, held, self._peers)
         return {key: array for key, _, array in found if self._is_judge}

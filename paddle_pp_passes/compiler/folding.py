@@ -9,6 +9,7 @@ from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes import Pass, run_passes
 from paddle_pp_passes.passes.base import is_built_in
+from paddle_pp_passes.passes.experts.recognise import RecogniseExperts
 from paddle_pp_passes.passes.folding.fold import FoldLayers, UnequalLayersError
 from paddle_pp_passes.passes.folding.unfold import UnfoldLayers
 from paddle_pp_passes.passes.manager import Observer
@@ -27,7 +28,9 @@ def run_folded(
     if first:
         try:
             fold = FoldLayers(tensor_parallel=options.tensor_parallel)
-            run_passes([fold, *first, UnfoldLayers()], unit)
+            # Recognition comes first, since a layer with an `if` for each expert cannot be folded.
+            at = int(isinstance(first[0], RecogniseExperts))
+            run_passes([*first[:at], fold, *first[at:], UnfoldLayers()], unit)
         except UnequalLayersError:
             unit, first = capture(False), []
     run_passes(passes[len(first) :], unit, observer)

@@ -76,7 +76,15 @@ class _Treatment(NamedTuple):
 
 
 class StaticOptimizer:
-    def __init__(self, optimizer: object, model: Model, varying: Set[str] = frozenset()) -> None:
+    def __init__(
+        self,
+        optimizer: object,
+        model: Model,
+        varying: Set[str] = frozenset(),
+        uneven: Set[str] = frozenset(),
+    ) -> None:
+        self.uneven = frozenset(uneven)
+        """The stacks whose members have not had the same number of updates."""
         self.varying = frozenset(varying)
         """The weights whose `multipliers` the updates read in each step."""
         kinds = tuple(getattr(paddle.optimizer, name) for name in _SUPPORTED)
@@ -98,9 +106,10 @@ class StaticOptimizer:
             given = getattr(optimizer, f"_{name}", None), *(group.get(name) for group in groups)
             if any(isinstance(value, paddle.Tensor) for value in given):
                 raise ConfigError(f"the optimizer's {name} is a tensor; give it as a number")
-        self._watch = OptimizerWatch(optimizer, {k: model.weights[k].tensor for k in self._groups})
+        self._trained = {key: model.own_weights[key] for key in self._groups}
+        self._watch = OptimizerWatch(optimizer, {k: w.tensor for k, w in self._trained.items()})
         self._slots = functools.cache(self._find_slots)
-        if not any(model.weights[key].saved_keys for key in self._groups):
+        if not any(weight.saved_keys for weight in self._trained.values()):
             raise ConfigError(
                 "the optimizer has no trainable parameter of this model; "
                 "make it with parameters=model.parameters()"
@@ -111,11 +120,28 @@ class StaticOptimizer:
         is_same_optimizer = self._watch.settings_hold()
         return is_same_optimizer and not self._watch.changed_multipliers() - self.varying
 
-    def successor(self, model: Model) -> StaticOptimizer:
+    def successor(self, model: Model, uneven: Set[str] = frozenset()) -> StaticOptimizer:
         """For the optimizer as it is now. What has changed once is expected to change again."""
-        return StaticOptimizer(
-            self._optimizer, model, self.varying | self._watch.changed_multipliers()
-        )
+        varying = self.varying | self._watch.changed_multipliers()
+        return StaticOptimizer(self._optimizer, model, varying, self.uneven | uneven)
+
+    def with_stacks(self, stacks: Sequence[Weight]) -> StaticOptimizer:
+        """A stack is treated as its first member is."""
+        twin, groups = copy.copy(self), self._groups
+        twin._groups = groups | {
+            s.key: groups[s.members[0]] for s in stacks if s.members[0] in groups
+        }
+        return twin
+
+    def updates_apart(self, weight: Weight) -> bool:
+        """Whether this is a trained stack whose members each need an update of their own."""
+        if not weight.members or not self.trains(weight.key):
+            return False
+        if weight.visits or weight.key in self.uneven or self.needs_whole_weights:
+            return True
+        members = (self._trained[key] for key in weight.members)
+        settings = {(*map(described, self.treatment(each)), self.clip(each)) for each in members}
+        return len(settings) > 1 or not self.varying.isdisjoint(weight.members)
 
     def multipliers(self) -> dict[str, tuple[float, float]]:
         """For each weight in `varying`: the factor of its rate, and AdamW's decay."""
@@ -143,7 +169,7 @@ class StaticOptimizer:
 
     def describe(self, model: Model) -> dict[str, object]:
         """All that the updates depend on, in a form that ranks can compare."""
-        weights = [model.weights[key] for key in self._groups]
+        weights = [model.own_weights[key] for key in self._trained]
         return {
             "the optimizer": self.name,
             **{

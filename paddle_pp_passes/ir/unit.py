@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -20,7 +21,7 @@ from paddle_pp_passes.targets.base import Target
 from paddle_pp_passes.targets.registry import HOST, target_for
 
 if TYPE_CHECKING:
-    from paddle_pp_passes.frontend.model import Model  # noqa: F401
+    from paddle_pp_passes.frontend.model import Model, Weight  # noqa: F401
     from paddle_pp_passes.frontend.optimizer import StaticOptimizer  # noqa: F401
 
 
@@ -163,11 +164,23 @@ class Unit:
     def refer(self, name: str) -> Value:
         return self.states[name].refer()
 
+    def keep_stacked(self, stacks: Sequence[Weight]) -> None:
+        """Declare these. `pp_recognise_experts` then takes their members out of the program."""
+        if not stacks:
+            return
+        self.model = self.model.with_stacks(stacks)
+        self.optimizer = self.optimizer.with_stacks(stacks)
+        for stack in stacks:
+            key, whole = stack.key, stack.full_type
+            first = self.states[stack.members[0]]
+            self.states[key] = replace(first, name=key, key=key, type=whole, span=(0, whole.numel))
+
     def place_like(self, other: Unit) -> None:
-        """Place and round the weights as `other` does, which may keep them only in shards."""
+        """Stack, place and round the weights as `other` does, which may keep only shards."""
+        self.keep_stacked([each for each in other.model.weights.values() if each.members])
         sharded = (weight for bucket in other.sharding.buckets for weight in bucket.weights)
         for each in (*other.states.values(), *sharded):
-            if each.name in self.states:
+            if each.name in self.model.weights:
                 self.states[each.name] = replace(
                     self.states[each.name], placement=each.placement, rounded_from=each.rounded_from
                 )

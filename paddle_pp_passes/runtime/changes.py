@@ -27,7 +27,7 @@ class SettingsWatch:
 
     def __init__(self, unit: Unit) -> None:
         model = unit.model
-        self._tensors = [weight.tensor for weight in model.weights.values()]
+        self._tensors = [weight.tensor for weight in model.own_weights.values()]
         self._layers = model.signature.layers(model.layer)
         self._attributes = list(map(vars, self._layers))
         self._classes = list(map(type, self._layers))
@@ -127,10 +127,12 @@ class WeightWatch:
 def shared_writes(unit: Unit, written: Sequence[str]) -> list[tuple[str, int]]:
     """Each of these weights that several processes hold, with a digest of what was written."""
     placement, has_copies = unit.schedule.placement, unit.mesh.size > unit.mesh.pp_degree
+    holder = unit.model.holder
     return [
-        (key, zlib.crc32(unit.model.weights[key].tensor.numpy().tobytes()))
+        (key, zlib.crc32(unit.model.own_weights[key].tensor.numpy().tobytes()))
         for key in written
-        if has_copies or len({placement[stage] for stage in unit.weight_stages.get(key, ())}) > 1
+        if has_copies
+        or len({placement[stage] for stage in unit.weight_stages.get(holder(key), ())}) > 1
     ]
 
 

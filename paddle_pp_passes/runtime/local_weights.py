@@ -26,7 +26,7 @@ class LocalWeights:
                 if each.kind is StateKind.WEIGHT and unit.optimizer.trains(key := str(each.key)):
                     # Equal names mean equal elements, on any rank and in any compile.
                     part = zlib.crc32(repr(Part.of(each, unit.process)).encode())
-                    is_whole = each.type == unit.model.weights[key].full_type
+                    is_whole = each.type == unit.model.own_weights[key].full_type
                     self._holders[key if is_whole else f"{key}@{part:08x}"].append((store, each))
 
     def copies(self) -> Iterator[tuple[str, paddle.Tensor]]:

@@ -60,7 +60,7 @@ class OptimizerLink:
         for store in () if self._is_spread else (training.parked, *stores.values()):
             for each in store.states.values():
                 if each.kind is StateKind.OPTIMIZER:
-                    weight = unit.model.weights[str(each.key)]
+                    weight = unit.model.own_weights[str(each.key)]
                     dense = self._share(weight.tensor.name, str(each.slot), store.tensor(each.name))
                     if each.span:  # A checkpoint's parts are flat.
                         dense._set_dims(list(weight.full_type.shape))

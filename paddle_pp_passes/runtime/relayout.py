@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from paddle_pp_passes.ir.members import may_be_skipped
 from paddle_pp_passes.ir.step import reached, state
 from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.unit import Unit
@@ -59,7 +60,7 @@ def keep_updating(earlier: Unit, stores: Iterable[StateStore]) -> None:
     """A weight that every step of `earlier` reached has had a gradient."""
     for store in stores:
         for each in (each for each in store.states.values() if each.slot == reached.SLOT):
-            if is_trained(earlier, str(each.key)) and each.key not in earlier.get(reached.FLAGS):
+            if is_trained(earlier, str(each.key)) and not may_be_skipped(earlier, str(each.key)):
                 store.fill(each.name, 1)
 
 
@@ -69,4 +70,4 @@ def _is_tensor(each: State) -> bool:
 
 def is_trained(unit: Unit, key: str) -> bool:
     """Whether any rank updates that weight."""
-    return state.slot_name(key, state.GRADIENT_SLOT) in unit.states
+    return state.slot_name(unit.model.holder(key), state.GRADIENT_SLOT) in unit.states

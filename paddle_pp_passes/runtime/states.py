@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
-from paddle_pp_passes.ir.step.state import State, StateKind
+from paddle_pp_passes.ir import members
+from paddle_pp_passes.ir.step.state import WORKING_SLOT, State, StateKind, slot_name
+from paddle_pp_passes.ir.unit import Unit
+from paddle_pp_passes.ir.values import TensorType
 from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime.checkpoint.parts import Part
 
 
 class StateStore:
-    def __init__(self, place: Any) -> None:
+    def __init__(self, place: Any, unit: Unit | None = None) -> None:
+        self.unit = unit
+        """Its stacks are kept as buckets, with a view for each member."""
+        self.shared_scalars: dict[str, tuple[str, str]] = {}
+        """For each scalar of a stack: the stack's key, and the bucket of its members' copies."""
         self.scope = core.Scope()
         self.place = place
         self.states: dict[str, State] = {}
@@ -33,11 +41,26 @@ class StateStore:
             if state.view is None:
                 self.states[state.name] = state
                 self.fill(state.name, state.fill)
-                continue
-            bucket, offset = state.view
-            view = self.tensor(bucket)._slice(offset, offset + state.type.numel)
-            self.adopt(state, view)
-            self.tensor(state.name)._set_dims(list(state.type.shape))
+            else:
+                (bucket, offset), flat = state.view, core.DenseTensor()
+                flat._share_data_with(self.tensor(bucket))
+                flat._set_dims([self.states[bucket].type.numel])
+                self.adopt(state, flat._slice(offset, offset + state.type.numel))
+                self.tensor(state.name)._set_dims(list(state.type.shape))
+            is_copy = state.slot == WORKING_SLOT
+            if self.unit and not is_copy and members.is_stacked(self.unit, state):
+                self._add_members(self.unit, state)
+
+    def _add_members(self, unit: Unit, stack: State) -> None:
+        self.states[stack.name] = replace(stack, kind=StateKind.BUCKET, key=None, slot=None)
+        if stack.span:
+            self.allocate(members.member_views(unit, stack))
+            return
+        name = slot_name(stack.name, "members")
+        if own := list(members.member_scalars(unit, stack, name)):
+            kind = TensorType((len(own) * stack.type.numel,), stack.type.dtype)
+            self.allocate([replace(self.states[stack.name], name=name, type=kind), *own])
+            self.shared_scalars[stack.name] = str(stack.key), name
 
     def adopt(self, state: State, dense_tensor: Any) -> None:
         """Let `state` live in the memory of an existing tensor."""
@@ -86,6 +109,7 @@ class StateStore:
         self.scope.erase(list(self.states))
         self.states.clear()
         self.exact.clear()
+        self.shared_scalars.clear()
 
 
 class Held(NamedTuple):

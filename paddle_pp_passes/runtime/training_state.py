@@ -11,7 +11,7 @@ from paddle_pp_passes.ir.step import reached, state
 from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.paddle_internals.private import core
-from paddle_pp_passes.runtime import relayout, weights
+from paddle_pp_passes.runtime import relayout, stacks, weights
 from paddle_pp_passes.runtime.changes import WeightWatch
 from paddle_pp_passes.runtime.checkpoint.parts import Part
 from paddle_pp_passes.runtime.device import device_for
@@ -25,12 +25,14 @@ class TrainingState:
         """The training unit, whose layout the states have."""
         self.peers, self.ranks, self.seed, self.steps_done = peers, ranks, seed, 0
         self.place = device_for(unit.device).place()
-        self._stores = {rank: StateStore(self.place) for rank in self.ranks}
+        self._stores = {rank: StateStore(self.place, unit) for rank in self.ranks}
         self.parked = StateStore(core.CPUPlace())
         """The optimizer's state for weights that were trained once, and are frozen now."""
         self._watch: WeightWatch | None = None  # Once the stores have the weights.
         self.refusal: str | None = None
         """Why the pipeline can no longer be used."""
+        self.has_new_slots = True
+        """Whether the optimizer's state has come from outside since the last step."""
 
     def stores(self, *, complete: bool = True) -> dict[int, StateStore]:
         """Each own rank's states, made at the first call: all of them, or at least the weights."""
@@ -41,10 +43,22 @@ class TrainingState:
             self._watch_weights()
         if complete:
             for rank, store in self._stores.items():
-                new = [each for each in self.unit.states_of(rank) if each.name not in store.states]
-                store.allocate(new)
-                self._take_slots(store, new)
+                earlier = len(store.states)
+                store.allocate(self.unit.states_of(rank))
+                self._take_slots(store, list(store.states.values())[earlier:])
         return self._stores
+
+    def share_scalars(self) -> set[str]:
+        """Before a step, on all ranks. Returns the stacks whose members cannot share an update."""
+        if not self.unit.model.stack_keys:
+            return set()
+        stores = self.stores(complete=self.has_new_slots).values()
+        uneven, is_new, self.has_new_slots = stacks.share_scalars(stores), self.has_new_slots, False
+        return set().union(*self.peers.gather(list(uneven))) if is_new else uneven
+
+    def hand_out_scalars(self) -> None:
+        """After a step."""
+        stacks.hand_out_scalars(self._stores.values())
 
     def refresh_working_copies(self) -> None:
         """After weights were written from outside a step."""
@@ -67,6 +81,7 @@ class TrainingState:
 
     def take_optimizer_state(self) -> None:
         """Go on from the state that the optimizer object has."""
+        self.has_new_slots = True
         for store in (*self._stores.values(), self.parked):
             self._take_slots(store, list(store.states.values()))
 
@@ -76,16 +91,21 @@ class TrainingState:
 
     def move(self, unit: Unit, saved: StateStore | None) -> None:
         """Lay out `saved`, or else the present state, as `unit` does. All ranks must call it."""
-        if self._watch is None:
-            self.unit = unit
-            return
-        saved = saved or self.host_copy()
+        if self._watch is not None:
+            saved = saved or self.host_copy()
         for store in self._stores.values():
             store.release()
-        for weight in unit.model.weights.values():
+            store.unit = unit
+        self.has_new_slots = True
+        if self._watch is None or saved is None:
+            self.unit = unit
+            return
+        for weight in unit.model.own_weights.values():
             weights.free_in_model(weight)
         earlier, self.unit = self.unit, unit
-        kept = [key for key, each in unit.model.weights.items() if each.tensor._is_initialized()]
+        kept = [
+            key for key, each in unit.model.own_weights.items() if each.tensor._is_initialized()
+        ]
         weights.take_from_model(unit, self._stores, kept)
         relayout.restore(saved, unit, self.stores(), self.peers)
         if self.steps_done:
@@ -101,7 +121,7 @@ class TrainingState:
     def _take_slots(self, store: StateStore, states: Sequence[State]) -> None:
         model = self.unit.model
         for slot in (each for each in states if each.kind is StateKind.OPTIMIZER):
-            weight = model.weights[str(slot.key)]
+            weight = model.own_weights[str(slot.key)]
             earlier = self.unit.optimizer.existing_slot(weight, str(slot.slot))
             if earlier is not None:
                 part = Part.of(slot, self.unit.process)
@@ -115,7 +135,7 @@ class TrainingState:
             if each.name not in store.states and each.name in unit.plans[rank].states:
                 store.allocate([*unit.buckets_around(each), each])
                 if each.kind is StateKind.WEIGHT:
-                    store.write(each.name, unit.model.weights[each.name].tensor.numpy())
+                    store.write(each.name, unit.model.own_weights[each.name].tensor.numpy())
                 elif each.kind is StateKind.WORKING_COPY:
                     store.write_converted(each.name, store.read(str(each.key)))
 

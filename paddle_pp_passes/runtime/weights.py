@@ -11,6 +11,7 @@ import pydantic
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend.model import Model, Weight
+from paddle_pp_passes.ir import members
 from paddle_pp_passes.ir.distributed.sharding import FlatBucket
 from paddle_pp_passes.ir.step.state import WORKING_SLOT, State, StateKind, slot_name
 from paddle_pp_passes.ir.unit import Unit
@@ -29,7 +30,7 @@ _PART = pydantic.TypeAdapter(Part)
 
 
 def is_lazy(model: Model) -> bool:
-    return not all(weight.tensor._is_initialized() for weight in model.weights.values())
+    return not all(weight.tensor._is_initialized() for weight in model.own_weights.values())
 
 
 def distribute(unit: Unit, stores: dict[int, StateStore], peers: Peers, seed: int) -> None:
@@ -39,7 +40,7 @@ def distribute(unit: Unit, stores: dict[int, StateStore], peers: Peers, seed: in
     the model goes on showing the weights of this process's stages.
     """
     needed = _holders(unit, stores)
-    weights = unit.model.weights
+    weights = unit.model.own_weights
     own = {
         "needs": list(needed),
         "has": [key for key, weight in weights.items() if weight.tensor._is_initialized()],
@@ -70,13 +71,13 @@ def take_from_model(unit: Unit, stores: dict[int, StateStore], keys: Sequence[st
     """Give this process's ranks these weights again. The model must have them whole."""
     needed = _holders(unit, stores)
     for key in keys:
-        _hand_over(unit, unit.model.weights[key], needed.get(key, []))
+        _hand_over(unit, unit.model.own_weights[key], needed.get(key, []))
 
 
 def show_in_model(unit: Unit, stores: dict[int, StateStore]) -> None:
     """Let the model's tensors share the memory of the weights that this process has whole."""
     for key, holders in _holders(unit, stores).items():
-        _show(unit.model.weights[key], holders)
+        _show(unit.model.own_weights[key], holders)
 
 
 def _show(weight: Weight, holders: Sequence[_Holder]) -> None:
@@ -108,7 +109,9 @@ def _holders(unit: Unit, stores: dict[int, StateStore]) -> dict[str, list[_Holde
     for rank, store in stores.items():
         for state in unit.states_of(rank):
             if state.kind is StateKind.WEIGHT:
-                needed[str(state.key)].append((store, state))
+                is_stack = members.is_stacked(unit, state)
+                for each in members.member_views(unit, state) if is_stack else [state]:
+                    needed[str(each.key)].append((store, each))
     return needed
 
 
@@ -196,4 +199,4 @@ def collect(
 
     for (key, slot), pieces in sources.items():
         arrays = [(part, fetch(*source)) for part, source in pieces.items()]
-        yield key, slot, assemble(arrays, model.weights[key].full_type.shape)
+        yield key, slot, assemble(arrays, model.own_weights[key].full_type.shape)

@@ -13,6 +13,7 @@ SLOT = "had_gradient"
 """Beside the optimizer's own slots: above 0 once that weight has had a gradient."""
 TYPE = TensorType((1,), "float64")
 _PREFIX = f"{state.RUNNING_LOSS}_reached"
+_VISITS = "visited"
 
 
 def flag_name(number: int) -> str:
@@ -26,3 +27,16 @@ def is_flag(name: str) -> bool:
 def running(name: str) -> State:
     """A flag's sum over this rank's micro-batches so far."""
     return State(name, StateKind.CONTROL, TYPE)
+
+
+def visits_name(key: str) -> str:
+    """For an output with a flag for each expert. The key of a weight of theirs places it."""
+    return state.slot_name(key, _VISITS)
+
+
+def is_visits(name: str) -> bool:
+    return name.endswith(visits_name(""))
+
+
+def running_visits(name: str, experts: int) -> State:
+    return State(f"{_PREFIX}_{name}", StateKind.CONTROL, TensorType((experts,), TYPE.dtype))

@@ -55,6 +55,8 @@ class RowBatch:
         self.size, self.per_expert = count, self
         self.products: list[Operation] = []
         """Those of the model that have become grouped products."""
+        self.stacks: list[Value] = []
+        """What the experts have of their own, such as weights."""
         self.counted: Callable[[Value, Copies], Rows] | None = None
         """Gives each expert's number of rows in a value that has the selected ones."""
         self.rebuild, self.anchor = rebuild, anchor
@@ -99,6 +101,7 @@ class RowBatch:
         if copies.varies(value):
             stacked = None if any(own) else copies.stacked(value)
             if stacked is not None:
+                self.per_expert.stacks.append(stacked)
                 return Rows(stacked, tuple(value.shape))
             if value.get_defining_op() is None:
                 raise NotRouted("an expert reads what the earlier ones have summed")

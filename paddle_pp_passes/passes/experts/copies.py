@@ -95,6 +95,8 @@ class Unrolled(Copies):
         if all(map(first.is_same, twins)):
             return
         if not _are_alike(twins):
+            if len({each.stop_gradient for each in twins}) > 1:
+                raise NotRouted("some experts are frozen, and others are not")
             raise NotRouted(f"the experts differ at {_where(first)}")
         made = [each.get_defining_op() for each in twins]
         if ops.state_name(made[0]) or self._whole(twins) is not None:

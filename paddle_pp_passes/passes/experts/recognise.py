@@ -10,12 +10,14 @@ from typing import ClassVar
 
 from paddle_pp_passes.analysis.patterns.constants import Constants
 from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOutcomes
-from paddle_pp_passes.ir import labels, ops
+from paddle_pp_passes.frontend.parameter_hooks import HOOKS
+from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.replacement import Replacement, replace_ops
 from paddle_pp_passes.ir.split import readers, tensor_inputs
+from paddle_pp_passes.ir.step import reached
 from paddle_pp_passes.ir.traits.axes import axes_of, named_axes, operand_slots
 from paddle_pp_passes.ir.unit import Fact, Unit
-from paddle_pp_passes.ir.values import FREE, Operation, Program, Value, is_float, users, value_id
+from paddle_pp_passes.ir.values import FREE, Operation, Value, is_float, users, value_id
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.passes.experts.copies import (
     VIEWS,
@@ -29,6 +31,8 @@ from paddle_pp_passes.passes.experts.copies import (
 from paddle_pp_passes.passes.experts.rebuilding import PRODUCTS
 from paddle_pp_passes.passes.experts.roles import AxisRole
 from paddle_pp_passes.passes.experts.sites import Site
+from paddle_pp_passes.passes.experts.skipping import asks_for_tokens, is_always_reached
+from paddle_pp_passes.passes.experts.stacks import Members, Stacker, members_of, outermost
 from paddle_pp_passes.passes.experts.updates import ExpertUpdate, plain, term_of, update_of
 
 _CHOOSING = frozenset({"pd_op.topk", "pd_op.argmax", "pd_op.argsort"})
@@ -44,19 +48,27 @@ class RecogniseExperts(Pass):
 
     name: ClassVar[str] = "pp_recognise_experts"
     requires = (Fact.MODEL,)
+    optionally_requires = (HOOKS,)
     conflicts = (Fact.GRADIENTS, Fact.STAGES)
     _takes_folded = True
 
     def run(self, unit: Unit) -> None:
         all_ops = ops.ops_of(unit.program)
-        if any(inner.name() in _ROUTERS for op in all_ops for inner in ops.nested_ops(op)):
-            unit.put(self.report, _SiteFinder(unit.program, all_ops).replace_all())
+        routes = any(inner.name() in _ROUTERS for op in all_ops for inner in ops.nested_ops(op))
+        if routes or unit.model.stack_keys:
+            unit.put(self.report, _SiteFinder(unit, all_ops).replace_all())
 
 
 class _SiteFinder:
-    def __init__(self, program: Program, all_ops: list[Operation]) -> None:
-        self._program, self._ops = program, all_ops
-        self._writes = [at for at, op in enumerate(all_ops) if ops.mutated(op)]
+    def __init__(self, unit: Unit, all_ops: list[Operation]) -> None:
+        self._unit, self._program, self._ops = unit, unit.program, all_ops
+        writes = {at: own for at, op in enumerate(all_ops) if (own := ops.mutated(op))}
+        self._writes = list(writes)
+        made = (value.get_defining_op() for own in writes.values() for value in own)
+        self._stacker = Stacker(unit, {str(ops.state_name(op)) for op in made if op is not None})
+        self._counts: set[int] = set()
+        self._visits: dict[Members, str] = {}
+        self._reached: set[int] = set()  # The ids of ops that every backward reaches.
         self._position = {op.id(): at for at, op in enumerate(all_ops)}
         self._tried: set[int] = set()  # The ids of the ops that are part of a later op's try.
 
@@ -70,6 +82,7 @@ class _SiteFinder:
                 if outcome := self._replace(op, old, find, insert):
                     outcomes.insert(0, outcome)
         ops.remove_dead_ops(self._program)
+        self._stacker.run(self._counts, self._visits)
         told = {each.layer for each in outcomes}
         for op in ops.ops_of(self._program):
             selects = any(inner.name() == "pd_op.nonzero" for inner in ops.nested_ops(op))
@@ -87,6 +100,8 @@ class _SiteFinder:
             sites.append(site := Site(find(), op))
             new = insert(site)
             self._check(site, op, old)
+            if self._unit.training and not old.stop_gradient:
+                self._publish_visits(site, old)
             return [new]
 
         try:
@@ -98,19 +113,45 @@ class _SiteFinder:
                 return None
             return FusionOutcome("experts", labels.layer(op), str(reason).strip().splitlines()[0])
         self._tried.update(each.id() for each in sites[0].per_expert.products)
+        self._counts.add(sites[0].copies.count)
         return FusionOutcome(f"{sites[0].copies.count} experts", labels.layer(op))
 
     def _check(self, site: Site, anchor: Operation, old: Value) -> None:
         products = site.per_expert.products
         if not products:
             raise _NoProducts
-        first = min(self._position[_outermost(each).id()] for each in products)
+        first = min(self._position[outermost(each).id()] for each in products)
         if any(first <= at <= self._position[anchor.id()] for at in self._writes):
             raise NotRouted("a buffer is written while the experts run")
-        if _has_other_uses([anchor, *map(_outermost, products)], old):
+        if _has_other_uses([anchor, *map(outermost, products)], old):
             raise NotRouted("the model also uses what single experts compute")
-        if site.visited is not None:
-            raise NotRouted("an expert without tokens gets no update")
+
+    def _publish_visits(self, site: Site, old: Value) -> None:
+        """Tell the updates which experts have run, if the others get no gradient."""
+        if not all(asks_for_tokens(*test) for test in site.tests):
+            raise NotRouted("it may skip an expert that has tokens, which then gets no update")
+        made = (each.get_defining_op() for each in site.per_expert.stacks if not each.stop_gradient)
+        trains = self._unit.optimizer.trains
+        stacks = {own: op for op in made if any(map(trains, own := members_of(op)))}
+        if site.visited is None or not stacks:
+            return
+        arms = {
+            outermost(op).id() for op in site.per_expert.products if outermost(op).num_regions()
+        }
+        for members, op in stacks.items():
+            obstacle = self._stacker.obstacle(members)
+            readers = {user.id() for each in operand_slots(op) for user in users(each)}
+            if not readers.intersection(self._position) <= arms:
+                obstacle = "their weights are also read elsewhere"
+            if obstacle:
+                raise NotRouted(f"it skips the experts without tokens, and {obstacle}")
+        if not is_always_reached(old, self._reached):
+            raise NotRouted("it skips the experts without tokens, and an `if` may skip its result")
+        if len(later := users(old)) == 1:
+            self._reached.add(later[0].id())
+        name = reached.visits_name(next(iter(stacks))[0])
+        builder.output(site.visited.astype("float32"), name)
+        self._visits |= dict.fromkeys(stacks, name)
 
     def _tries(self, op: Operation) -> Iterator[_Try]:
         name = ops.short_name(op)
@@ -235,12 +276,6 @@ def _has_other_uses(start: list[Operation], result: Value) -> bool:
                 seen.add(user.id())
                 start.append(user)
     return False
-
-
-def _outermost(op: Operation) -> Operation:
-    while (outer := op.get_parent_block().parent_op).name() != "builtin.module":
-        op = outer
-    return op
 
 
 def _outline(value: Value, depth: int = 4) -> object:

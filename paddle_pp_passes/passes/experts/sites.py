@@ -32,6 +32,8 @@ class Site:
         self.per_expert = RowBatch(copies.count, rebuild, anchor)
         self.visited: Value | None = None
         """If an expert's weights may get no gradient at all: for each, whether they get one."""
+        self.tests: list[tuple[Value, bool]] = []
+        """The model's own tests for that, each with the outcome for which an expert runs."""
         self._chooser = Chooser(copies, self.per_expert)
 
     def updated(
@@ -50,11 +52,14 @@ class Site:
 
     def _apply_guards(self, update: ExpertUpdate, visited: Value | None) -> None:
         guards = [] if visited is None else [visited.astype("bool")]
+        self.tests += [] if visited is None else [(visited, True)]
         if update.guard is not None:
             found = self.per_expert.rows(update.guard, roles.whole(update.guard), self.copies)
             holds = found.shaped(()).astype("bool")
             guards.append(holds if update.guard_is else paddle.logical_not(holds))
-            self.visited = guards[-1] if update.skips_weights else None
+            if update.skips_weights:
+                self.visited = guards[-1]
+                self.tests.append((update.guard, update.guard_is))
         for guard in guards:
             self.dispatch.keep_only(self.dispatch.of_experts(Rows(guard, ())).value)
 

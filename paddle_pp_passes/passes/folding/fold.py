@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import ClassVar
 
+from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcomes
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.ir import ops
+from paddle_pp_passes.ir.labels import is_within
 from paddle_pp_passes.ir.repeats import FEWEST_COPIES, Repeat, Repeats
 from paddle_pp_passes.ir.traits import traits_of
 from paddle_pp_passes.ir.unit import Fact, Unit
@@ -49,6 +51,10 @@ class FoldLayers(Pass):
         unit.repeats = Repeats(tuple(Repeat.of([each.name for each in stack]) for stack in stacks))
         for stack in stacks:
             _leave_out(stack[1], stack[2:-1])
+        # Unfolding will repeat what earlier passes have said about the template.
+        copies = [copy for repeat in unit.repeats.runs for copy in repeat.copies]
+        for said in (each for each in unit.results.values() if isinstance(each, FusionOutcomes)):
+            said[:] = (o for o in said if not any(is_within(o.layer, copy) for copy in copies))
 
 
 class _Finder:

@@ -39,6 +39,13 @@ class Accumulate(Pass):
                 _accumulate(unit, op, unit.states[op.str_attr(state.GRADIENT_OF)].gradient())
             elif reached.is_flag(name):
                 _accumulate(unit, op, reached.running(name))
+            elif reached.is_visits(name):
+                with builder.inserting(Label.of(op), before=op):
+                    # A micro-batch that only fills a slot visits nobody.
+                    samples = builder.feed(state.SAMPLE_WEIGHT, state.SCALAR)
+                    flags = op.operand_source(0).astype("float64") * samples
+                op.operand(0).set_source(flags)
+                _accumulate(unit, op, reached.running_visits(name, flags.shape[0]))
 
 
 def _accumulate(unit: Unit, output: Operation, accumulator: State) -> None:

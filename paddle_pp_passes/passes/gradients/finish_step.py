@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import paddle
@@ -14,6 +14,7 @@ from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.step import reached, state, totals
+from paddle_pp_passes.ir.step.state import State
 from paddle_pp_passes.ir.unit import Fact, Unit, Update
 from paddle_pp_passes.ir.values import Value
 from paddle_pp_passes.options import MixedPrecision
@@ -21,7 +22,13 @@ from paddle_pp_passes.paddle_internals.private import _C_ops
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.passes.gradients import loss_scaling
 from paddle_pp_passes.passes.gradients.hooks import apply_hooks, check_hooks
-from paddle_pp_passes.passes.gradients.updates import ClipGroup, Updater, UpdateRewrite, group_of
+from paddle_pp_passes.passes.gradients.updates import (
+    ClipGroup,
+    Updater,
+    UpdateRewrite,
+    by_member,
+    group_of,
+)
 from paddle_pp_passes.schedule import Kind
 
 
@@ -53,14 +60,20 @@ class FinishStep(Pass):
     def run(self, unit: Unit) -> None:
         # Not from the updates: a replica has none for a weight of which it owns no element.
         trained = [key for key in unit.weight_stages if unit.optimizer.trains(key)]
+        weights = [unit.model.weights[key] for key in trained]
+        apart = {each.key for each in weights if unit.optimizer.updates_apart(each)}
         _check_optimizer(unit, trained)
         hooks = unit.get(HOOKS)
         check_hooks(unit, hooks, is_sharded=unit.has(Fact.SHARDS))
-        groups = list(dict.fromkeys(group_of(unit, key) for key in trained))
+        keys = (key for w in weights for key in (w.members if w.key in apart else [w.key]))
+        groups = list(dict.fromkeys(group_of(unit, key) for key in keys))
         by_stage: dict[int, list[Update]] = defaultdict(list)
         for update in unit.updates:
-            by_stage[update.stage].append(update)
-        flag_names = sorted({name for names in unit.get(reached.FLAGS).values() for name in names})
+            by_stage[update.stage] += by_member(unit, update) if update.key in apart else [update]
+        names = sorted({name for names in unit.get(reached.FLAGS).values() for name in names})
+        sums = {name: reached.running(name) for name in names} | {
+            w.visits: reached.running_visits(w.visits, len(w.members)) for w in weights if w.visits
+        }
         updater = Updater(unit, self.rewrite_update, is_folded=self.only_to_estimate)
 
         for rank in range(unit.schedule.num_ranks):
@@ -69,7 +82,7 @@ class FinishStep(Pass):
                 own = [update for stage in stages for update in by_stage[stage]]
                 if hooks:
                     apply_hooks(unit, hooks, own)
-                mean, squares, norm, flags = _agree_on_totals(unit, own, groups, flag_names)
+                mean, squares, norm, flags = _agree_on_totals(unit, own, groups, sums)
                 if state.LOSS_SCALE in unit.states:
                     options = self.loss_scaling or MixedPrecision()
                     loss_scaling.adapt(unit, paddle.isfinite(norm), options)
@@ -91,7 +104,7 @@ class FinishEvaluation(Pass):
     def run(self, unit: Unit) -> None:
         for rank in range(unit.schedule.num_ranks):
             with builder.inserting(Label(Role.OPTIMIZE, unit.first_stage(rank), Kind.TOTALS)):
-                _agree_on_totals(unit, updates=(), groups=(), flag_names=())
+                _agree_on_totals(unit, updates=(), groups=(), flag_sums={})
 
 
 def _check_optimizer(unit: Unit, trained: Sequence[str]) -> None:
@@ -104,7 +117,10 @@ def _check_optimizer(unit: Unit, trained: Sequence[str]) -> None:
 
 
 def _agree_on_totals(
-    unit: Unit, updates: Sequence[Update], groups: Sequence[ClipGroup], flag_names: Sequence[str]
+    unit: Unit,
+    updates: Sequence[Update],
+    groups: Sequence[ClipGroup],
+    flag_sums: Mapping[str, State],
 ) -> tuple[Value, dict[ClipGroup, Value], Value, dict[str, Value]]:
     """Publish the step's totals.
 
@@ -127,15 +143,17 @@ def _agree_on_totals(
         parts.append(paddle.zeros([1], "float64"))
         for (copies, _), squares in terms[group].items():
             parts[-1] += _C_ops.concat(squares, 0).astype("float64").sum() / copies
-    flags = [unit.declare(reached.running(name)) for name in flag_names]
+    flags = [unit.declare(each) for each in flag_sums.values()]
     sums = paddle.concat(parts + flags)
     for each in (running, *flags):
         builder.zero_in_place(each)
     if unit.mesh.size > 1:
         sums = collectives.all_reduce_in_place(sums, unit.rings.world().id)
+    if flags:
+        sizes = [each.shape[0] for each in flags]
+        sums, *flags = paddle.split(sums, [sums.shape[0] - sum(sizes), *sizes])
     loss, count, *rest = paddle.unbind(sums)
-    metrics, rest = rest[: len(unit.metrics)], rest[len(unit.metrics) :]
-    squares, flags = rest[: len(groups)], rest[len(groups) :]
+    metrics, squares = rest[: len(unit.metrics)], rest[len(unit.metrics) :]
     # A batch with no valid token has a loss and gradients of zero.
     zero = paddle.zeros([], "float64")
     mean = paddle.where(count > 0, count.reciprocal(), zero)
@@ -145,7 +163,7 @@ def _agree_on_totals(
     final = paddle.concat([paddle.stack([loss, unscaled, *metrics]) * mean, count.reshape([1])])
     builder.overwrite(unit.declare(totals.final(unit.metrics)), final)
     factor = mean if scale is None else mean / scale
-    by_group, by_name = zip(groups, squares, strict=True), zip(flag_names, flags, strict=True)
+    by_group, by_name = zip(groups, squares, strict=True), zip(flag_sums, flags, strict=True)
     return factor, dict(by_group), norm, dict(by_name)
 
 

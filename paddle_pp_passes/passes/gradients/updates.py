@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import paddle
@@ -13,6 +14,7 @@ from paddle_pp_passes.frontend.model import Weight
 from paddle_pp_passes.frontend.optimizer import NormClip, ValueClip
 from paddle_pp_passes.ir import builder, labels
 from paddle_pp_passes.ir.labels import Label
+from paddle_pp_passes.ir.members import may_be_skipped, member_views
 from paddle_pp_passes.ir.stencils import stencilled
 from paddle_pp_passes.ir.step import reached, state
 from paddle_pp_passes.ir.step.state import State, StateKind
@@ -30,8 +32,26 @@ _LEARNING_RATE = State(state.LEARNING_RATE, StateKind.CONTROL, state.SCALAR)
 
 def group_of(unit: Unit, key: str) -> ClipGroup:
     """The clip whose norm includes this weight's gradient, if any."""
-    clip = unit.optimizer.clip(unit.model.weights[key])
+    clip = unit.optimizer.clip(_weight(unit, key))
     return clip if isinstance(clip, NormClip) else None
+
+
+def by_member(unit: Unit, update: Update) -> list[Update]:
+    """In place of a stack's update: one for each member, on views of the stack's states."""
+    names = update.weight, update.gradient, state.slot_name(update.weight, state.WORKING_SLOT)
+    views = [
+        [replace(each, kind=StateKind.SHARD) for each in member_views(unit, whole)]
+        for whole in filter(None, map(unit.states.get, names))
+    ]
+    unit.states |= {each.name: each for own in views for each in own}
+    return [
+        replace(update, key=str(weight.key), weight=weight.name, gradient=gradient.name)
+        for weight, gradient in zip(*views[:2], strict=True)
+    ]
+
+
+def _weight(unit: Unit, key: str) -> Weight:
+    return unit.model.weights.get(key) or unit.model.own_weights[key]
 
 
 class Updater:
@@ -47,7 +67,7 @@ class Updater:
         flags: Mapping[str, Value],
     ) -> None:
         """Scale each gradient by its group's factor, update its weight, and zero it."""
-        unit, uncertain = self._unit, self._unit.get(reached.FLAGS)
+        unit = self._unit
         scalars: list[tuple[Value, Value]] = []
         rates: dict[str, Value] = {}
         own_factors: dict[tuple[ClipGroup, str], Value] = {}
@@ -64,16 +84,12 @@ class Updater:
         counts = _folded(kinds) if self._is_folded else dict.fromkeys(range(len(kinds)), 1)
         for index, runs in counts.items():
             if kinds[index] not in self._stencils:
-                weight = unit.model.weights[updates[index].key]
+                weight = _weight(unit, updates[index].key)
                 self._stencils[kinds[index]] = stencilled(partial(self._build, weight))
             with builder.inserting(label) as added:
                 states = [each.refer() if each else None for each in changed[index]]
-                own_flags = uncertain.get(updates[index].key)
-                with (
-                    nullcontext()
-                    if own_flags is None
-                    else self._once_reached(updates[index], [flags[name] for name in own_flags])
-                ):
+                is_certain = not may_be_skipped(unit, updates[index].key)
+                with nullcontext() if is_certain else self._once_reached(updates[index], flags):
                     self._stencils[kinds[index]](*scalars[index], *states)
             for op in added if runs > 1 else ():
                 labels.set_runs(op, runs)
@@ -82,14 +98,19 @@ class Updater:
             unit.updated_states[updates[0].stage] = frozenset(names)
 
     @contextmanager
-    def _once_reached(self, update: Update, flags: Sequence[Value]) -> Iterator[None]:
+    def _once_reached(self, update: Update, flags: Mapping[str, Value]) -> Iterator[None]:
         """The ops of this block run only if the weight has ever had a gradient."""
         held = self._unit.states[update.weight]
         name = state.slot_name(held.name, reached.SLOT)
         so_far = self._unit.declare(
             State(name, StateKind.OPTIMIZER, reached.TYPE, held.key, reached.SLOT)
         )
-        for flag in flags:
+        holder = self._unit.model.weights[self._unit.model.holder(update.key)]
+        if holder.visits:
+            own = [flags[holder.visits][holder.members.index(update.key)]]
+        else:
+            own = [flags[each] for each in self._unit.get(reached.FLAGS)[holder.key]]
+        for flag in own:
             so_far = builder.add_in_place(so_far, flag)
         gradient = self._unit.refer(update.gradient)
         branch = pir.build_if_op(so_far > 0)
@@ -103,7 +124,7 @@ class Updater:
     def _declare_states(self, update: Update) -> list[State | None]:
         """The gradient, the weight, any working copy and multipliers, and the optimizer's slots."""
         states = self._unit.states
-        held, weight = states[update.weight], self._unit.model.weights[update.key]
+        held, weight = states[update.weight], _weight(self._unit, update.key)
         working = states.get(state.slot_name(held.name, state.WORKING_SLOT))
         found = [states[update.gradient], held, working]
         for multiplier in state.MULTIPLIER_SLOTS:
@@ -122,11 +143,11 @@ class Updater:
         return found
 
     def _kind(self, update: Update, states: Sequence[State | None]) -> Hashable:
-        optimizer, weight = self._unit.optimizer, self._unit.model.weights[update.key]
+        optimizer, weight = self._unit.optimizer, _weight(self._unit, update.key)
         clip = optimizer.clip(weight)
         # With ClipGradByNorm each weight is a group, whose factor is freed after its update.
         kept: object = clip if self._is_folded or isinstance(clip, ValueClip) else None
-        is_certain = update.key not in self._unit.get(reached.FLAGS)
+        is_certain = not may_be_skipped(self._unit, update.key)
         # An estimate leaves out no update that has a state of its own to declare.
         kept = kept if is_certain or not self._is_folded else update.key
         return optimizer.treatment(weight), kept, *(each and each.type for each in states[:4])

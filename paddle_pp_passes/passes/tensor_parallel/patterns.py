@@ -27,5 +27,5 @@ def styles_by_weight(model: Model, patterns: Mapping[str, TensorStyle]) -> dict[
         matrices = [w.key for t in tensors if len(t.shape) > 1 and (w := model.weight_of(t))]
         if not matrices:
             raise ConfigError(f"tensor_parallel: {pattern!r} matches no sublayer that has a matrix")
-        styles |= dict.fromkeys(matrices, style)
+        styles |= dict.fromkeys(map(model.holder, matrices), style)
     return styles

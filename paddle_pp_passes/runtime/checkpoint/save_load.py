@@ -93,6 +93,7 @@ def load(training: TrainingState, folder: Path, *, weights_only: bool) -> dict[s
     _on_all(training.peers, read)
     manifest = checkpoint.manifest
     training.refresh_working_copies()
+    training.has_new_slots = True
     if not weights_only:
         training.seed, training.steps_done = manifest.seed, manifest.steps_done
         if manifest.lr_scheduler and training.unit.optimizer.scheduler:
@@ -127,7 +128,7 @@ def _held(
 
 
 def _saved(unit: Unit) -> dict[str, Weight]:
-    weights = unit.model.weights.items()
+    weights = unit.model.own_weights.items()
     return {key: each for key, each in weights if each.saved_keys or unit.optimizer.trains(key)}
 
 

@@ -37,14 +37,7 @@ def forward_ops(form, count):
 @pytest.mark.parametrize("form", mixtures.FORMS)
 @pytest.mark.parametrize("free_axes", [(), (0, 1)])
 def test_every_form_is_recognised_and_trains_like_plain_paddle(form, free_axes):
-    obstacle = trained(form, free_axes=free_axes)
-    assert obstacle == ("an expert without tokens gets no update" if form in SKIPPING else None)
-
-
-SKIPPING = (
-    *(mixtures.skipping, mixtures.boolean_masks),
-    *(mixtures.repeated_tokens, mixtures.gather_and_scatter),
-)
+    assert trained(form, free_axes=free_axes) is None
 
 
 @pytest.mark.parametrize("form", [mixtures.zero_token, mixtures.dense_loop, mixtures.stacked_loop])
