@@ -103,7 +103,8 @@ class _Check:
         """Both losses and the gradients' errors, if the steps agree."""
         runner, peers = self._runner, self._peers
         replicas = self._all_batches()
-        whole = self._collect(StateKind.WEIGHT, set(runner.unit.states))
+        states = runner.unit.states.items()
+        whole = self._collect({name for name, each in states if each.kind is StateKind.WEIGHT})
         if determinism.is_random(runner.unit):
             self._compile(self._model)
         reference = self._reference(whole, replicas)
@@ -133,7 +134,7 @@ class _Check:
         dynamic_loss, probes, is_unsplit = reference.loss, reference.probes, bool(reference.joined)
         outcome, scale = self._run()
         loss, count = outcome.totals["loss"], outcome.count if is_unsplit else reference.count
-        sums = self._collect(StateKind.GRADIENT, {each.gradient for each in runner.unit.updates})
+        sums = self._collect({each.gradient for each in runner.unit.updates})
         errors = {}
         if self._is_judge:
             trained = {
@@ -193,12 +194,12 @@ class _Check:
             raise CheckError(failure)
         return reference
 
-    def _collect(self, kind: StateKind, names: set[str]) -> dict[str, np.ndarray]:
+    def _collect(self, names: set[str]) -> dict[str, np.ndarray]:
         """The whole tensors of which these states are parts, on rank 0."""
         unit, stores = self._runner.unit, self._runner.state.stores().values()
         stacks = (each for name in names if is_stacked(unit, each := unit.states[name]))
         names = names | {each.name for stack in stacks for each in member_views(unit, stack)}
-        held = held_in(stores, unit.process, lambda each: each.kind is kind and each.name in names)
+        held = held_in(stores, unit.process, lambda each: each.name in names and bool(each.key))
         found = weights.collect(unit.model, held, self._peers)
         return {key: array for key, _, array in found if self._is_judge}
 

@@ -239,9 +239,9 @@ def test_layers_with_an_if_for_each_expert_are_folded(form, monkeypatch):
         unfolded.extend(repeats)
 
     monkeypatch.setattr(UnfoldLayers, "run", spy)
-    both = Both(form, sizes={"depth": 8}).train(1)
+    both = Both(form, sizes={"depth": 9}).train(1)
     assert [len(each.copies) for each in unfolded] == [4]
-    assert both.obstacles == [None] * 8
+    assert both.obstacles == [None] * 9
 
 
 @pytest.mark.ranks(2)
@@ -260,3 +260,23 @@ def test_stacks_are_sharded(form, level):
     both.pipe.check(*both.task.batch(4))
     both.each(shun(1))
     both.train()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("form", [mixtures.zeroed_result, mixtures.skipping])
+def test_a_rank_makes_only_its_own_experts_and_any_layout_resumes(form, shared_folder):
+    both = Both(form, dp_degree=2, ep_degree=2).train()
+    both.pipe.check(*both.task.batch(4))
+    both.pipe.save(shared_folder)
+    for options in ({"ep_degree": 2}, {"ep_degree": 1, "sharding_stage": 2}):
+        with paddle.LazyGuard():
+            model = both.models[0] = both.task.model(seed=1)
+        made = []
+        for number in range(4):
+            weight = expert(model, number)[0].weight
+            weight.initialize = lambda n=number, own=weight.initialize, made=made: (made.append(n), own())
+        both.pipe = both.pipeline(model, clipped_adamw(model), **options)
+        both.pipe.load(shared_folder)
+        rank = both.pipe.rank
+        assert made == ([2 * rank, 2 * rank + 1] if options["ep_degree"] == 2 else [0, 1, 2, 3])
+        both.train(1).pipe.save(shared_folder)
