@@ -2,7 +2,6 @@
 
 import pytest
 
-from paddle_pp_passes.errors import ConfigError
 from tests.support import mixtures
 from tests.support.mixtures import problem
 from tests.support.reference import assert_trains_like_plain_paddle, clipped_adamw, sgd

@@ -274,7 +274,10 @@ def test_a_rank_makes_only_its_own_experts_and_any_layout_resumes(form, shared_f
         made = []
         for number in range(4):
             weight = expert(model, number)[0].weight
-            weight.initialize = lambda n=number, own=weight.initialize, made=made: (made.append(n), own())
+            weight.initialize = lambda n=number, own=weight.initialize, made=made: (
+                made.append(n),
+                own(),
+            )
         both.pipe = both.pipeline(model, clipped_adamw(model), **options)
         both.pipe.load(shared_folder)
         rank = both.pipe.rank
