@@ -1,36 +1,55 @@
-"""Products of rows that are sorted by expert, each with its expert's matrix. Paddle has no such op.
+"""Products of rows that are sorted by expert, each with its expert's matrix.
 
-These are Python ops, so that every build of Paddle can hold them, and a target may replace them.
-`counts` is an int64 vector with each expert's number of rows.
+`counts` is an int64 vector with each expert's number of rows. Paddle's one op for this takes them
+as an attribute, so these are Python ops, whose kernels are in `grouped_kernels.py`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Sequence
 
-import numpy as np
 import paddle
 
-from paddle_pp_passes.ir import builder
+from paddle_pp_passes.ir import builder, grouped_kernels
 from paddle_pp_passes.ir.values import Operation, Value, dtype_name
-from paddle_pp_passes.paddle_internals.private import core
 
 PRODUCT = "py_op.pp_grouped_product"
 TRANSPOSED = "py_op.pp_grouped_product_transposed"
 """The matrices are [experts, columns, inner]."""
 OUTER = "py_op.pp_grouped_outer"
+ADD_OUTER = "py_op.pp_grouped_add_outer"
+KEYS_BELOW = "pp_keys_below"
+
+_KERNELS = {
+    PRODUCT: grouped_kernels.product,
+    TRANSPOSED: grouped_kernels.transposed_product,
+    OUTER: grouped_kernels.outer,
+    ADD_OUTER: grouped_kernels.add_outer,
+}
+
+
+def order(experts: Value, count: int) -> Value:
+    """The stable order of a vector of numbers below `count`. A target may sort those faster."""
+    found = paddle.argsort(experts, stable=True)
+    found.get_defining_op().set_int_attr(KEYS_BELOW, count)
+    return found
 
 
 def product(rows: Value, matrices: Value, counts: Value, *, transposed: bool = False) -> Value:
     """[rows, inner] and [experts, inner, columns] give [rows, columns]."""
     shape = rows.shape[0], matrices.shape[1 if transposed else 2]
-    return _insert(TRANSPOSED if transposed else PRODUCT, shape, rows, matrices, counts)
+    return _insert(TRANSPOSED if transposed else PRODUCT, shape, rows, (rows, matrices, counts))
 
 
 def outer(left: Value, right: Value, counts: Value) -> Value:
     """For each expert, `left.T @ right` over its rows."""
-    return _insert(OUTER, (counts.shape[0], left.shape[1], right.shape[1]), left, right, counts)
+    shape = counts.shape[0], left.shape[1], right.shape[1]
+    return _insert(OUTER, shape, left, (left, right, counts))
+
+
+def add_outer(left: Value, right: Value, counts: Value, total: Value) -> Value:
+    """Add `outer` to `total` in place, on a GPU. Half factors go unrounded into a float32 sum."""
+    return _insert(ADD_OUTER, total.shape, total, (left, right, counts, total))
 
 
 def gradients(op: Operation, gradient: Value) -> list[tuple[Value, Value]]:
@@ -45,39 +64,9 @@ def gradients(op: Operation, gradient: Value) -> list[tuple[Value, Value]]:
     return found
 
 
-def _insert(name: str, shape: tuple[int, ...], *operands: Value) -> Value:
+def _insert(name: str, shape: Sequence[int], like: Value, operands: Sequence[Value]) -> Value:
     result = builder.python_op(name.partition(".")[2], _KERNELS[name], operands)
-    builder.retype(result, dtype_name(operands[0].dtype))
-    builder.reshape_type(result, shape)
+    builder.retype(result, dtype_name(like.dtype))
+    builder.reshape_type(result, tuple(shape))
     result.stop_gradient = all(each.stop_gradient for each in operands[:2])
     return result
-
-
-def _kernel(name: str) -> Callable[..., paddle.Tensor]:
-    def run(*tensors: paddle.Tensor) -> paddle.Tensor:
-        first, second, counts = map(_widened, tensors)
-        runs = [slice(*ends) for ends in pairwise([0, *np.cumsum(counts)])]
-        if name == OUTER:
-            result = np.stack([first[run].T @ second[run] for run in runs])
-        else:
-            matrices = second.swapaxes(1, 2) if name == TRANSPOSED else second
-            result = np.concatenate([first[run] @ m for run, m in zip(runs, matrices, strict=True)])
-        return core.eager.Tensor(value=_like(result, tensors[0]), place=tensors[0].place)
-
-    return run
-
-
-def _widened(tensor: paddle.Tensor) -> np.ndarray:
-    array = np.asarray(tensor.get_tensor())
-    return (array.astype(np.uint32) << 16).view(np.float32) if array.dtype == np.uint16 else array
-
-
-def _like(array: np.ndarray, tensor: paddle.Tensor) -> np.ndarray:
-    if tensor.dtype != paddle.bfloat16:
-        return array
-    bits = array.view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
-
-
-# Paddle keeps bare pointers to these.
-_KERNELS = {name: _kernel(name) for name in (PRODUCT, TRANSPOSED, OUTER)}

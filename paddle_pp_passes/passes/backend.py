@@ -20,7 +20,7 @@ class Backend:
         """Passes that choose this device's best kernels, once the backward ops exist."""
         return []
 
-    def job_passes(self) -> list[Pass]:
+    def job_passes(self, options: PipelineOptions) -> list[Pass]:
         """Passes on the jobs' sub-programs, before they get streams and are verified."""
         return []
 

@@ -42,14 +42,16 @@ def fail_on_faults():
 
 
 @contextmanager
-def no_host_waits():
+def no_host_waits(*, but_for_counts=False):
     """Fails if a job in the block makes the host wait for the device. Real GPUs cannot tell.
 
     The step ends at OPTIMIZE, before which the host reads the loss and the gradient norm.
+    A download of counts waits for its own stream alone.
     """
     if driver.is_active():
         driver.take_host_waits()
     yield
     if driver.is_active():
         waits = [wait for wait in driver.take_host_waits() if not wait.endswith("OPTIMIZE")]
-        assert not waits, waits
+        allowed = ("a copy to the host in", "a stream sync in") if but_for_counts else ()
+        assert all(wait.startswith(allowed) for wait in waits), waits

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import paddle
 
+from paddle_pp_passes.ir import grouped
 from paddle_pp_passes.ir.values import FREE, Value
 from paddle_pp_passes.passes.experts import roles
 from paddle_pp_passes.passes.experts.batch import Evaluated, RowBatch, Rows, in_front
@@ -34,7 +35,7 @@ class Dispatch(RowBatch):
             equal = paddle.equal(chosen.unsqueeze(-1), chosen.unsqueeze(-2)).astype("int32")
             tests.append(equal.tril(-1).sum(-1) == 0)
         flat = (chosen if choice.is_in_range else chosen.clip(0, count - 1)).flatten()
-        order = paddle.argsort(flat, stable=True)
+        order = grouped.order(flat, count)
         self.experts = flat.index_select(order)
         self.positions = order if slots == 1 else order // slots
         """Counted over all the axes of tokens."""

@@ -18,7 +18,7 @@ def plan_passes(options: PipelineOptions) -> list[Pass]:
     return [
         *([OverlapAllReduce()] if options.mp_degree > 1 else []),
         SplitJobs(),
-        *backend_for(options.device).job_passes(),
+        *backend_for(options.device).job_passes(options),
         PairTransfers(always=options.stream_sync == "explicit"),
         AssignStreams(stream_sync=options.stream_sync),
         CutSegments(),

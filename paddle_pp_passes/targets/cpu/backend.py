@@ -11,6 +11,7 @@ from paddle_pp_passes.passes.gradients.updates import UpdateRewrite
 from paddle_pp_passes.targets.cpu.kernels import CPUKernels
 from paddle_pp_passes.targets.cpu.lowering import LowerToCPU
 from paddle_pp_passes.targets.cpu.nans import KeepNaNs
+from paddle_pp_passes.targets.cpu.native.experts import CPUExpertKernels
 from paddle_pp_passes.targets.cpu.native.forward import FuseCPUForward
 from paddle_pp_passes.targets.cpu.native.gradients import FuseCPUWeightGradients, fuse_update
 
@@ -28,6 +29,9 @@ class CPUBackend(Backend):
         # From level 2 on, sharding takes the whole accumulators away.
         fuses = options.fusions.weight_gradient and options.effective_sharding_stage < 2
         return [FuseCPUWeightGradients()] if fuses and _may_fuse(options) else []
+
+    def job_passes(self, options: PipelineOptions) -> list[Pass]:
+        return [CPUExpertKernels()] if _may_fuse(options) else []
 
     def update_rewrite(self, options: PipelineOptions) -> UpdateRewrite | None:
         return fuse_update if _may_fuse(options) else None

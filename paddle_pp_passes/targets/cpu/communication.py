@@ -9,8 +9,8 @@ import paddle
 
 from paddle_pp_passes.ir.distributed.collectives import Reduce
 from paddle_pp_passes.ir.distributed.topology import Rings
+from paddle_pp_passes.ir.host_memory import view_of
 from paddle_pp_passes.runtime.transport.base import Transport, Wait, to_tensor
-from paddle_pp_passes.targets.cpu.python_ops import view_of
 
 
 class _Background(NamedTuple):

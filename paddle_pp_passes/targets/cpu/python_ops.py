@@ -6,8 +6,6 @@ first ring that the executor saw.
 
 from __future__ import annotations
 
-import ctypes
-import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +15,7 @@ import numpy as np
 import paddle
 
 from paddle_pp_passes.ir import builder
-from paddle_pp_passes.ir.values import Value, dtype_name, numpy_dtype
+from paddle_pp_passes.ir.values import Value, dtype_name
 from paddle_pp_passes.runtime.transport.base import to_tensor
 
 _thread = threading.local()
@@ -68,11 +66,3 @@ def _dispatch(kind: str, constants: tuple[int, ...], tensors: tuple[paddle.Tenso
         _thread.error = error
         return None
     return to_tensor(_NOTHING) if result is None else result
-
-
-def view_of(tensor: paddle.Tensor) -> np.ndarray:
-    """A writable array over a CPU tensor's own memory, valid while the tensor keeps it."""
-    dtype = numpy_dtype(dtype_name(tensor.dtype))
-    size = math.prod(tensor.shape) * dtype.itemsize
-    memory = memoryview((ctypes.c_byte * size).from_address(tensor.data_ptr()) if size else b"")
-    return np.frombuffer(memory, dtype).reshape(tensor.shape)

@@ -7,6 +7,7 @@ from paddle_pp_passes.passes.backend import Backend
 from paddle_pp_passes.passes.base import Pass
 from paddle_pp_passes.targets.cuda.fusions.backward import FuseBiases, KeepSeedsOnHost
 from paddle_pp_passes.targets.cuda.fusions.embeddings import AddEmbeddingRows
+from paddle_pp_passes.targets.cuda.fusions.experts import AvoidDrains
 from paddle_pp_passes.targets.cuda.fusions.forward import FuseForward
 from paddle_pp_passes.targets.cuda.fusions.keep_limits import KeepLimits
 from paddle_pp_passes.targets.cuda.fusions.packing import PackProducts
@@ -23,7 +24,7 @@ class CUDABackend(Backend):
             mix_precision=options.mix_precision,
             compute_capability=None if options.hardware else cuda_machine().compute_capability(),
         )
-        return [*([fuse] if options.fused_kernels else []), KeepLimits()]
+        return [*([fuse] if options.fused_kernels else []), KeepLimits(), AvoidDrains()]
 
     def kernel_passes(self, options: PipelineOptions) -> list[Pass]:
         fusions, gathers = options.fusions, options.effective_sharding_stage == 3
@@ -41,5 +42,5 @@ class CUDABackend(Backend):
         )
         return [*products, AddEmbeddingRows(in_place=in_place)]
 
-    def job_passes(self) -> list[Pass]:
+    def job_passes(self, options: PipelineOptions) -> list[Pass]:
         return [UploadMessages()]

@@ -75,22 +75,22 @@ def test_dropout_makes_no_host_wait_and_its_masks_follow_the_seed():
         assert_same_change(before, after_a_step(seed=2, schedule_mode="1F1B"), expected)
 
 
-def assert_step_rounds_like(dtype, pipe, problem, replicas):
+def assert_step_rounds_like(dtype, pipe, problem, replicas, **waits):
     model = problem.model()
     batches = [problem.batch(4, seed=replica) for replica in range(replicas)]
     before = weights_of(model)
     expected = plain_step(model, sgd(model), [each for b in batches for each in cut(b, 2)])
-    with no_host_waits():
+    with no_host_waits(**waits):
         loss = pipe.step(*batches[pipe.dp_rank])
     np.testing.assert_allclose(loss, expected, rtol=HALF_TOLERANCE[dtype] / 16)
     found, wanted = weights_of(pipe), weights_of(model)
     norms = {key: np.linalg.norm(before[key] - wanted[key]) for key in wanted}
     errors = {
-        key: np.linalg.norm(found[key] - wanted[key]) / norm
+        key: np.linalg.norm(found[key] - wanted[key]) / (norm or 1)
         for key, norm in norms.items()
         if not key.endswith("key.bias")  # Softmax ignores it, so its gradient is only rounding.
     }
-    assert 1e-4 < max(errors.values()) < HALF_TOLERANCE[dtype], errors
+    assert 1e-4 < np.max(list(errors.values())) < HALF_TOLERANCE[dtype], errors
 
 
 @pytest.mark.gpus(2)

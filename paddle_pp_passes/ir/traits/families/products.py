@@ -61,7 +61,7 @@ def _grouped_shapes(op: Operation) -> dict[int, list[Extent]]:
 
 
 def _grouped_outer_shapes(op: Operation) -> dict[int, list[Extent]]:
-    left, right, counts = op.operands_source()
+    left, right, counts, *_ = op.operands_source()
     return {0: [(counts, 0), (left, 1), (right, 1)]}
 
 
@@ -132,6 +132,10 @@ def _einsum_grad_scratch(call: SizedOp) -> int:
 _PRODUCT = OpTraits(precision=Precision.NARROW, separates_gradients=True)
 _MATMUL = replace(_PRODUCT, family=Family.MATMUL, flops=_matmul_flops)
 _CONVOLUTION = replace(_PRODUCT, family=Family.CONVOLUTION)
+_GROUPED = replace(_MATMUL, host_operands=frozenset({"operand2"}))
+_GROUPED_OUTER = replace(
+    _GROUPED, flops=_weight_gradient_flops, result_shapes=_grouped_outer_shapes
+)
 
 ENTRIES: Entries = [
     ("matmul", replace(_MATMUL, grad_scratch=_matmul_grad_scratch, legacy_names=("matmul_v2",))),
@@ -149,12 +153,15 @@ ENTRIES: Entries = [
     ("addmm", replace(_MATMUL, flops=lambda call: _matmul_flops(call, 1), in_place=InPlace())),
     ("baddbmm", OpTraits(flops=lambda call: _matmul_flops(call, 1), in_place=InPlace())),
     *each(
-        "py_op.pp_grouped_product py_op.pp_grouped_product_transposed",
-        replace(_MATMUL, flops=_grouped_flops, result_shapes=_grouped_shapes),
+        """py_op.pp_grouped_product py_op.pp_grouped_product_transposed
+        custom_op.pp_experts_product custom_op.pp_experts_product_transposed""",
+        replace(_GROUPED, flops=_grouped_flops, result_shapes=_grouped_shapes),
     ),
+    *each("py_op.pp_grouped_outer custom_op.pp_experts_outer", _GROUPED_OUTER),
+    ("custom_op.pp_experts_add_outer", replace(_GROUPED_OUTER, is_repeatable=False)),
     (
-        "py_op.pp_grouped_outer",
-        replace(_MATMUL, flops=_weight_gradient_flops, result_shapes=_grouped_outer_shapes),
+        "py_op.pp_grouped_add_outer",
+        replace(_GROUPED_OUTER, is_repeatable=False, accumulates_into=3),
     ),
     ("bilinear", OpTraits()),
     (

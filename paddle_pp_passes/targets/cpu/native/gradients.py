@@ -7,7 +7,7 @@ from typing import ClassVar
 from paddle_pp_passes.analysis.patterns.constants import Constants
 from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOutcomes
 from paddle_pp_passes.analysis.patterns.weight_gradient import factors_of
-from paddle_pp_passes.ir import builder, labels, ops
+from paddle_pp_passes.ir import builder, grouped, labels, ops
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.replacement import Replacement, replace_ops
 from paddle_pp_passes.ir.traits.call import operand
@@ -54,6 +54,12 @@ class FuseCPUWeightGradients(Pass):
                 ids, _, rows = producer.operands_source()
                 padding = producer.attrs()["padding_idx"]
                 _call_in_place_of(addition, "pp_add_lookups", accumulator, ids, rows, padding)
+                fused.append(addition)
+                continue
+            if producer.name() == grouped.OUTER:
+                operands = *producer.operands_source(), accumulator
+                _call_in_place_of(addition, "pp_experts_add_outer", *operands)
+                outcomes.append(FusionOutcome("weight gradient", labels.layer(producer)))
                 fused.append(addition)
                 continue
             if not (factors := factors_of(term)):

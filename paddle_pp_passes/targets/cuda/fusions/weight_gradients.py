@@ -6,15 +6,17 @@ from typing import ClassVar
 
 from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOutcomes
 from paddle_pp_passes.analysis.patterns.weight_gradient import factors_of
-from paddle_pp_passes.ir import builder, kernel_ops, labels, ops
+from paddle_pp_passes.ir import builder, grouped, kernel_ops, labels, ops
 from paddle_pp_passes.ir.replacement import Replacement, replace_ops
 from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.ir.traits import gpu_limits, traits_of
 from paddle_pp_passes.ir.unit import Fact, Unit
-from paddle_pp_passes.ir.values import Operation, Value, dtype_name, type_of
+from paddle_pp_passes.ir.values import ITEM_BYTES, Operation, Value, dtype_name, type_of
 from paddle_pp_passes.passes.base import Pass, register_pass
 
 _KERNEL = "fused_linear_param_grad_add"
+_ALIGNMENT = 16
+"""What the kernels that cuBLASLt chooses, without seeing the addresses, may count on."""
 
 
 @register_pass
@@ -39,6 +41,9 @@ class FuseWeightGradients(Pass):
                 continue
             if term.get_defining_op().name() == "pd_op.cast" and term.has_one_use():
                 term = term.get_defining_op().operand_source(0)
+            if self.in_place and term.get_defining_op().name() == grouped.OUTER:
+                outcomes.append(_fuse_experts(term.get_defining_op(), addition))
+                continue
             factors = factors_of(term)
             if factors and (self.in_place or term.dtype != accumulator.dtype):
                 product = term.get_defining_op()
@@ -69,6 +74,18 @@ class FuseWeightGradients(Pass):
         builder.drop_result(product, 1)
 
 
+def _fuse_experts(outer: Operation, addition: Operation) -> FusionOutcome:
+    accumulator, term = addition.operand_source(0), outer.result(0)
+    obstacle = _sum_obstacle(outer, term, accumulator)
+    if any(size * ITEM_BYTES[dtype_name(term.dtype)] % _ALIGNMENT for size in term.shape[1:]):
+        obstacle = f"an expert's rows may not begin at a multiple of {_ALIGNMENT} bytes"
+    if obstacle is None:
+        operands = *outer.operands_source(), accumulator
+        replace_ops(Replacement(addition, lambda: [grouped.add_outer(*operands)]))
+        addition.erase()
+    return FusionOutcome("weight gradient", labels.layer(outer), obstacle)
+
+
 def is_accumulator(unit: Unit, value: Value) -> bool:
     held = unit.states.get(ops.state_name(value.get_defining_op()) or "")
     return held is not None and held.kind is StateKind.GRADIENT
@@ -77,6 +94,10 @@ def is_accumulator(unit: Unit, value: Value) -> bool:
 def _obstacle(product: Operation, term: Value, accumulator: Value) -> str | None:
     if not traits_of(product).is_grad:  # See autodiff/empty.py.
         return "its input may have no rows"
+    return _sum_obstacle(product, term, accumulator)
+
+
+def _sum_obstacle(product: Operation, term: Value, accumulator: Value) -> str | None:
     if not term.has_one_use():
         return "the gradient has another use"
     if dtype_name(accumulator.dtype) == "float64":

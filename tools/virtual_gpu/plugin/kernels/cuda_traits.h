@@ -61,4 +61,12 @@ inline bool IsCooperative(const std::string& kernel, size_t index, const phi::De
          (input.numel() == 8192 || input.numel() == 10240);
 }
 
+// Whether Thrust does the work, with memory from cudaMalloc. Its cudaFree waits for all streams.
+inline bool FreesDirectly(const std::string& kernel, const phi::DenseTensor& input) {
+  for (int axis = 0; kernel == "argsort" && axis < input.dims().size(); axis++) {
+    if (input.numel() > 2 && input.dims()[axis] == input.numel()) return true;
+  }
+  return false;
+}
+
 }  // namespace virtual_gpu

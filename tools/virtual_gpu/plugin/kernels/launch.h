@@ -50,6 +50,7 @@ inline void WaitAsCudaWould(DeviceKernel& kernel, const Call& call) {
     if (IsCooperative(kernel.name, input.index, *input.tensor)) {
       WaitForDevice("the cooperative launch of " + kernel.name);
     }
+    if (FreesDirectly(kernel.name, *input.tensor)) WaitForDevice("the cudaFree of " + kernel.name);
   }
   if (wait == Wait::kDevice) WaitForDevice("the blocking copy of " + kernel.name);
   if (wait == Wait::kStream) WaitForStream(call.stream(), "the copy to the host of " + kernel.name);

@@ -1,0 +1,96 @@
+"""Mixtures of experts on GPUs. The last expert of each never gets a row."""
+
+from collections import Counter
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+from paddle_pp_passes.ir import grouped, ops
+from paddle_pp_passes.ir.distributed import streams
+from tests.support import mixtures
+from tests.support.gpus import no_host_waits
+from tests.support.reference import Problem, assert_trains_like_plain_paddle
+from tests.targets.cuda.test_training import assert_step_rounds_like
+
+
+def smooth():
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8))
+
+
+class Decided(mixtures.Mixtures):
+    """Its routers' scores are far apart, so that rounding changes no choice."""
+
+    def __init__(self):
+        super().__init__(mixtures.masked_loop, make_expert=smooth)
+        for layer in self.layers:
+            layer.router.weight.set_value(layer.router.weight / 20)
+            layer.shunned = layer.shunned + paddle.rand([10, 4]).argsort(-1).astype("float32")
+
+
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        (mixtures.zero_token, {"schedule_mode": "ZBH1", "recompute": True}),
+        (mixtures.fixed_capacity, {}),
+    ],
+)
+def test_the_host_never_waits_for_the_whole_device(form, options):
+    task = mixtures.problem(form)
+    with no_host_waits(but_for_counts=True):
+        assert_trains_like_plain_paddle(task, device="gpu", pp_degree=2, **options)
+
+
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [
+        ("bfloat16", {"pp_degree": 2}),
+        ("bfloat16", {"dp_degree": 2, "sharding_stage": 2}),
+        ("float16", {"pp_degree": 2}),
+    ],
+    ids=str,
+)
+def test_half_precision(dtype, layout):
+    task = Problem(Decided, mixtures.problem(None).make_batch, ())
+    precision = {"dtype": dtype} | ({"init_loss_scaling": 64} if dtype == "float16" else {})
+    pipe = task.pipeline(device="gpu", accumulate_steps=2, mix_precision=precision, **layout)
+    assert_step_rounds_like(dtype, pipe, task, layout.get("dp_degree", 1), but_for_counts=True)
+
+
+def test_a_layer_has_one_download_and_adds_its_gradients_in_w():
+    def counted(count):
+        unit = mixtures.problem(mixtures.dense_bmm, count=count).compile(
+            device="gpu", hardware="h100", pp_degree=2, schedule_mode="ZBH1", accumulate_steps=2
+        )
+        programs = unit.plans[1].programs.items()
+        return Counter(
+            (n[-1], op.name()) for n, each in programs for op in ops.ops_of(each.program)
+        )
+
+    found = counted(4)
+    assert found == counted(32)
+    assert {key: n for key, n in found.items() if key[1] == streams.DOWNLOAD} == {
+        ("F", streams.DOWNLOAD): 1
+    }
+    assert (found["W", grouped.ADD_OUTER], found["W", grouped.OUTER]) == (2, 0)
+
+
+class Ranked(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        x = self.first(x).flatten()
+        x = x.sort(descending=True) + x.argsort().astype(x.dtype) / 16
+        return self.last(x.reshape([-1, 8])).square().mean()
+
+
+@pytest.mark.gpus(2)
+def test_any_sort_of_a_vector_leaves_the_device_running():
+    task = Problem(Ranked, lambda rng, n: (rng.standard_normal((n, 8), np.float32),), ())
+    with no_host_waits():
+        assert_trains_like_plain_paddle(task, device="gpu", pp_degree=2)
