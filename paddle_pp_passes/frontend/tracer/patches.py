@@ -77,7 +77,7 @@ def patched_tracer(extra: Iterable[Patch] = (), *, training: bool = True) -> Ite
     functions = {
         id(getattr(owner, name)): (owner, name)
         for owner, name, _ in patches
-        if inspect.ismodule(owner)
+        if inspect.ismodule(owner) and callable(getattr(owner, name))
     }
 
     def stand_in(item: Any) -> Any:

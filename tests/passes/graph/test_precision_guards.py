@@ -187,3 +187,16 @@ def test_fusions_keep_a_guard():
         if op.results() and op.result(0).is_dense_tensor_type()
     }
     assert (dtypes["flash_attn"], dtypes["rms_norm"]) == (paddle.bfloat16, paddle.float32)
+
+
+def test_a_scope_leaves_an_attribute_that_is_none_alone():
+    class Optional(paddle.nn.Linear):
+        def forward(self, x):
+            with paddle.amp.auto_cast(False):
+                return super().forward(x).mean() * (1 if self.factor is None else 2)
+
+    model, x = Optional(2, 2), paddle.ones([2, 2])
+    model.factor = None
+    expected, optimizer = float(model(x)), paddle.optimizer.SGD(parameters=model.parameters())
+    pipe = pp.Pipeline(model, optimizer, [paddle.static.InputSpec([2, 2], "float64")])
+    assert pipe.step(x) == pytest.approx(expected)
