@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.models import rotary
@@ -137,6 +137,18 @@ class LlamaConfig:
         for key in keys:
             if getattr(self, key) != getattr(LlamaConfig, key):
                 raise ConfigError(f"{key} {reason}")
+
+    def function(self) -> dict[str, Any]:
+        """The settings that the logits depend on, with no default left open."""
+        sparse = self.sparse_layers
+        found = asdict(self) | {
+            **{"num_key_value_heads": self.key_value_heads, "head_dim": self.head_size},
+            **{"v_head_dim": self.value_size, "expert_hidden_size": self.expert_size},
+            "ffn_hidden_size": self.mlp_size if len(sparse) < self.num_layers else None,
+            "dense_layers": sorted(set(self.dense_layers)),
+        }
+        unused = (*BALANCING_KEYS, "microbatches_per_step", "hidden_dropout_prob")
+        return found | dict.fromkeys((*unused, *(() if sparse else EXPERT_KEYS)))
 
     @property
     def sparse_layers(self) -> list[int]:

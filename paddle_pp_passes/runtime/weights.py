@@ -17,6 +17,7 @@ from paddle_pp_passes.ir.step.state import WORKING_SLOT, State, StateKind, slot_
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.runtime import randomness, state_dicts
 from paddle_pp_passes.runtime.checkpoint.parts import Part, assemble
+from paddle_pp_passes.runtime.own_experts import read_own_experts
 from paddle_pp_passes.runtime.states import Held, StateStore
 from paddle_pp_passes.runtime.transport.peers import Peers
 
@@ -62,6 +63,9 @@ def distribute(unit: Unit, stores: dict[int, StateStore], peers: Peers, seed: in
                 "again, and give it that pipeline's state_dict()"
             )
         elif key in needed:
+            if read_own_experts(unit, weight, needed[key]):
+                free_in_model(weight)
+                continue
             with randomness.seeded(randomness.derive(seed, "weight", key)):
                 weight.tensor.initialize()
         _hand_over(unit, weight, needed.get(key, []))

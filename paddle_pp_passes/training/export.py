@@ -52,10 +52,12 @@ def export_to_hugging_face(
             "has moved, name it in a job file's Model.pretrained, and pass that with --job"
         ) from None
     description: dict[str, Any] = (
-        source.config
+        families.as_exported(source.config)
         if source
         else families.DESCRIBE[section.name](model.config) | _NO_SPECIAL_TOKENS
     )
+    if source is None:
+        families.require_equal(model.config, family_of(config, model))
     plain = _shapes(model)
     adapt(config, model)
     _check_weights(checkpoint, _shapes(model))

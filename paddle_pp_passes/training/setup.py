@@ -85,6 +85,12 @@ def _for_conversations(config: TrainingConfig, setup: TrainingSetup) -> Training
     return dataclasses.replace(setup, input_spec=signature(rows), rows=rows) if rows else setup
 
 
+def model_notes(config: TrainingConfig) -> list[str]:
+    """What training leaves out of a pretrained model."""
+    name, has_weights = config.Model.pretrained, not config.Model.from_scratch
+    return Pretrained(name).notes(has_weights=has_weights) if name else []
+
+
 def compiler_for(config: TrainingConfig) -> Compiler:
     """Needs no weights."""
     setup = build_setup(config, weights=False)

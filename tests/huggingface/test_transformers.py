@@ -38,6 +38,7 @@ MODELS = {
         {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 2} | SHORT},
     ),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+    "ernie4_5": ("ernie4_5", {"head_dim": 16, "use_bias": True}),
     "gpt2": ("gpt2", {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
 }
 TEMPLATE = (
@@ -69,7 +70,8 @@ def conversations(turns):
 
 
 def write_source(name, dtype, **saving):
-    model_type, settings = MODELS[name]
+    """`name` is one of `MODELS`, or like their values."""
+    model_type, settings = MODELS[name] if isinstance(name, str) else name
     torch.manual_seed(0)
     tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator(["Hello there"], 270)
     if name != "llama-biases":  # As in many chat models, it is the token that ends each turn.
@@ -78,6 +80,8 @@ def write_source(name, dtype, **saving):
     model = transformers.AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():  # Biases and norms too, which start out constant.
         weight.data += 0.2 * torch.randn_like(weight)
+    for key, bias in model.named_buffers():
+        bias += 0.2 * torch.randn_like(bias) * key.endswith("correction_bias")
     model.to(dtype).save_pretrained("source", **saving)
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained("source")

@@ -8,8 +8,9 @@ from typing import Any
 
 import pydantic
 
-from paddle_pp_passes.errors import CheckpointError
-from paddle_pp_passes.models.pretrained import gpt2, llama
+from paddle_pp_passes.errors import CheckpointError, ConfigError
+from paddle_pp_passes.models.llama_config import LlamaConfig
+from paddle_pp_passes.models.pretrained import gpt2, llama, mixtures
 from paddle_pp_passes.models.pretrained.family import ModelFamily
 
 _BY_MODEL_TYPE: dict[str, type[ModelFamily]] = {
@@ -18,11 +19,16 @@ _BY_MODEL_TYPE: dict[str, type[ModelFamily]] = {
     "mistral": llama.Mistral,
     "qwen2": llama.Qwen2,
     "qwen3": llama.Qwen3,
+    "ernie4_5": llama.Ernie,
+    "mixtral": mixtures.Mixtral,
+    "qwen3_moe": mixtures.Qwen3MoE,
+    "ernie4_5_moe": mixtures.ErnieMoE,
+    "deepseek_v3": mixtures.DeepSeekV3,
 }
 # For each built-in model: from its config to a config.json.
 DESCRIBE: dict[str, Callable[[Any], dict[str, Any]]] = {
     "GPT": gpt2.describe,
-    "Llama": llama.describe,
+    "Llama": mixtures.describe,
 }
 _WAY_ROUND = "Model.factory takes other architectures"
 
@@ -48,3 +54,23 @@ def parse(config: Mapping[str, Any], model_name: str) -> ModelFamily:
         )
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     raise CheckpointError(f"the config.json of {model_name} has {key} {value}; {reason}")
+
+
+def require_equal(config: Any, family: ModelFamily) -> None:
+    """Refuse a built-in model's `config` if the `family` that describes it computes otherwise."""
+    if not isinstance(config, LlamaConfig):
+        return
+    ours, theirs = config.function(), LlamaConfig(**family.settings()).function()
+    for key in ours:
+        if ours[key] != theirs[key]:
+            raise ConfigError(
+                f"no architecture of transformers computes this model: the nearest, "
+                f"{family.title}, would have Model.{key} {theirs[key]}, not {ours[key]}; "
+                "export it without --format"
+            )
+
+
+def as_exported(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A source's config.json, without what tells of code and layers that an export lacks."""
+    none = dict.fromkeys(config.keys() & {"num_nextn_predict_layers", "num_mtp_layers"}, 0)
+    return {key: value for key, value in config.items() if key != "auto_map"} | none

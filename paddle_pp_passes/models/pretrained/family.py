@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -27,9 +28,31 @@ class StoredAs:
     """The tensor holds this many weights side by side, along its last axis."""
     tied_name: str | None = None
     """The name of a tensor that is tied to this one. A file may hold either, or both."""
+    is_row: bool = False
+    """The tensor has a first axis of size 1."""
+    matrices: tuple[str, ...] = ()
+    """Ours is stacked over the experts, and has each one's transposed `matrices` side by side."""
+
+    def of_expert(self, expert: int) -> list[str]:
+        return [f"{self.name}.{expert}.{matrix}.weight" for matrix in self.matrices]
 
     def shape(self, ours: tuple[int, ...]) -> tuple[int, ...]:
+        if self.matrices:
+            return ours[2] // len(self.matrices), ours[1]
+        if self.is_row:
+            return 1, *ours
         return ours[::-1] if self.transposed else (*ours[:-1], ours[-1] * self.parts)
+
+
+def stock_code(class_prefix: str) -> pydantic.BeforeValidator:
+    """Drops an `auto_map` that names only the classes that `transformers` has since taken in."""
+
+    def dropped(value: Any) -> Any:
+        stock = rf"\w+\.{class_prefix}(Config|Model|ForCausalLM)"
+        names = value.values() if isinstance(value, dict) else [value]
+        return None if all(re.fullmatch(stock, str(name)) for name in names) else value
+
+    return pydantic.BeforeValidator(dropped)
 
 
 class ModelFamily(pydantic.BaseModel, abc.ABC):
@@ -46,6 +69,10 @@ class ModelFamily(pydantic.BaseModel, abc.ABC):
     """Of the tensors' names. A model that was saved without its head lacks it."""
     derived: ClassVar[tuple[str, ...]]
     """The ends of the names of buffers that older files hold, and that follow from the config."""
+    without_prediction: ClassVar[str] = (
+        "its layers for multi-token prediction are left out, as in transformers, and an export "
+        "does not have them"
+    )
 
     vocab_size: Dimension
     initializer_range: Positive = 0.02
@@ -63,6 +90,14 @@ class ModelFamily(pydantic.BaseModel, abc.ABC):
     @abc.abstractmethod
     def stored_as(self, key: str) -> StoredAs:
         """For a key of the built-in model's state."""
+
+    def predicts_further(self, name: str) -> bool:
+        """Whether a tensor, named without the prefix, is for multi-token prediction."""
+        return False
+
+    def notes(self) -> list[str]:
+        """What the config asks for that training leaves out, as `transformers` does."""
+        return []
 
     def layer_name(self, name: str) -> str:
         """Hugging Face's name for a sublayer of the built-in model."""

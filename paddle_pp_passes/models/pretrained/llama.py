@@ -1,8 +1,8 @@
-"""Hugging Face's Llama, Mistral, Qwen 2 and Qwen 3, as the built-in Llama."""
+"""Hugging Face's Llama, Mistral, Qwen 2, Qwen 3 and ERNIE 4.5, as the built-in Llama."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import pydantic
 
@@ -13,14 +13,15 @@ from paddle_pp_passes.models.pretrained.family import (
     Positive,
     Probability,
     StoredAs,
+    stock_code,
 )
 
 if TYPE_CHECKING:
     import paddle
 
-    from paddle_pp_passes.models.llama import LlamaConfig
+    from paddle_pp_passes.models.llama_config import LlamaConfig
 
-# For each field of LlamaConfig that all four families have, its key in config.json.
+# For each field of LlamaConfig that all these families have, its key in config.json.
 _KEYS = {
     "vocab_size": "vocab_size",
     "hidden_size": "hidden_size",
@@ -36,9 +37,10 @@ _KEYS = {
     "initializer_range": "initializer_range",
 }
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_MATRICES = ("_proj.weight", "_proj_with_mqa.weight")
 
 
-class _Rope(pydantic.BaseModel):
+class Rope(pydantic.BaseModel):
     """`rope_parameters`, which was `rope_scaling` before `transformers` 5."""
 
     rope_type: Literal["default", "linear", "llama3", "yarn"] = pydantic.Field(
@@ -62,7 +64,7 @@ class _Rope(pydantic.BaseModel):
     sliding_attention: None = None
 
     @pydantic.model_validator(mode="after")
-    def _check(self) -> _Rope:
+    def _check(self) -> Rope:
         needed = [] if self.rope_type == "default" else ["factor"]
         needed += ["low_freq_factor", "high_freq_factor"] if self.rope_type == "llama3" else []
         if missing := [key for key in needed if getattr(self, key) is None]:
@@ -83,7 +85,7 @@ class _Rope(pydantic.BaseModel):
         return rotary.YarnScaling(factor, original_positions, **{key: given[key] for key in keys})
 
 
-class _LlamaLike(ModelFamily):
+class LlamaLike(ModelFamily):
     built_in: ClassVar[str] = "Llama"
     prefix: ClassVar[str] = "model."
     derived: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
@@ -102,8 +104,8 @@ class _LlamaLike(ModelFamily):
     attention_dropout: Probability = 0.0
     pad_token_id: pydantic.StrictInt | None = None
     rope_theta: Positive = 10000.0
-    rope_scaling: _Rope | None = None
-    rope_parameters: _Rope | None = None
+    rope_scaling: Rope | None = None
+    rope_parameters: Rope | None = None
 
     hidden_act: Literal["silu", "swish"] = "silu"
     partial_rotary_factor: Literal[1, None] = None
@@ -113,8 +115,8 @@ class _LlamaLike(ModelFamily):
     auto_map: None = None  # The repository's own code, which may compute anything.
 
     @property
-    def _rope(self) -> _Rope:
-        return self.rope_scaling or self.rope_parameters or _Rope()
+    def _rope(self) -> Rope:
+        return self.rope_scaling or self.rope_parameters or Rope()
 
     @property
     def _original_positions(self) -> int:
@@ -145,7 +147,7 @@ class _LlamaLike(ModelFamily):
             return StoredAs(key, transposed=True)
         if key == _EMBEDDING and self.tie_word_embeddings:
             return StoredAs(self.prefix + key, tied_name=_HEAD)
-        return StoredAs(self.prefix + key, transposed=key.endswith("_proj.weight"))
+        return StoredAs(self.prefix + key, transposed=key.endswith(_MATRICES))
 
     def initialize(self, model: paddle.nn.Layer) -> None:
         table, pad = model.embed_tokens.weight, self.settings()["pad_token_id"]
@@ -161,7 +163,7 @@ class _LlamaLike(ModelFamily):
             table.set_init_func(draw_all_but_padding)
 
 
-class LlamaFamily(_LlamaLike):
+class LlamaFamily(LlamaLike):
     title: ClassVar[str] = "Llama"
 
     attention_bias: bool = False
@@ -172,7 +174,7 @@ class LlamaFamily(_LlamaLike):
         return super().settings() | biases | {"mlp_bias": self.mlp_bias}
 
 
-class Mistral(_LlamaLike):
+class Mistral(LlamaLike):
     title: ClassVar[str] = "Mistral"
 
     intermediate_size: Dimension = 14336
@@ -185,7 +187,7 @@ class Mistral(_LlamaLike):
         return super().settings() | {"sliding_window": self.sliding_window}
 
 
-class _Qwen(_LlamaLike):
+class _Qwen(LlamaLike):
     vocab_size: Dimension = 151936
     intermediate_size: Dimension = 22016
     num_key_value_heads: Dimension | None = 32
@@ -211,11 +213,44 @@ class Qwen3(_Qwen):
         return super().settings() | biases | {"qk_norm": True}
 
 
+class Ernie(LlamaLike):
+    title: ClassVar[str] = "ERNIE 4.5"
+
+    vocab_size: Dimension = 103424
+    hidden_size: Dimension = 1024
+    intermediate_size: Dimension = 3072
+    num_hidden_layers: Dimension = 18
+    num_attention_heads: Dimension = 16
+    num_key_value_heads: Dimension | None = 2
+    head_dim: Dimension | None = 128
+    max_position_embeddings: Dimension = 131072
+    rms_norm_eps: Positive = 1e-5
+    tie_word_embeddings: bool = True
+    pad_token_id: pydantic.StrictInt | None = 0
+    rope_theta: Positive = 500000.0
+    use_bias: bool | None = False
+
+    attention_dropout: Literal[0] = 0
+    use_rmsnorm: Literal[True] = True
+    compression_ratio: Literal[1] = 1
+    auto_map: Annotated[None, stock_code("Ernie4_5_?(Moe)?")] = None
+
+    def settings(self) -> dict[str, Any]:
+        biases = dict.fromkeys(("qkv_bias", "output_bias", "mlp_bias"), bool(self.use_bias))
+        return super().settings() | biases | {"rope_interleaved": True}
+
+
+def named(model_type: str, class_prefix: str) -> dict[str, Any]:
+    return {"model_type": model_type, "architectures": [f"{class_prefix}ForCausalLM"]}
+
+
 def describe(config: LlamaConfig) -> dict[str, Any]:
-    """The config.json of a built-in Llama that a job's keys describe."""
+    """The config.json that comes nearest to a built-in Llama without experts."""
+    kind = named("qwen3", "Qwen3") if config.qk_norm else named("llama", "Llama")
+    if config.rope_interleaved and not config.kv_lora_rank:
+        kind = named("ernie4_5", "Ernie4_5") | {"pad_token_id": None}
     return {
-        "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
+        **kind,
         **{key: getattr(config, field) for field, key in _KEYS.items()},
         "num_key_value_heads": config.key_value_heads,
         "head_dim": config.head_size,

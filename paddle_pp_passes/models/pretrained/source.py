@@ -45,6 +45,13 @@ class Pretrained:
         for name in TEXT_FILES:
             self._files.find(name)
 
+    def notes(self, *, has_weights: bool) -> list[str]:
+        """What training leaves out of the model."""
+        family, notes = self.family, self.family.notes()
+        names = weights.stored_by_name(family, self._files) if has_weights else ()
+        notes += [family.without_prediction] if any(map(family.predicts_further, names)) else []
+        return [f"{self._files.name}: {note}" for note in dict.fromkeys(notes)]
+
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self._files.name)
 
@@ -63,6 +70,8 @@ class Pretrained:
         model, stored = self.locate(make_model)
         for key, parameter in model.named_parameters():
             parameter.set_init_func(stored[key].load)
+            if isinstance(weight := stored[key], weights.PretrainedExperts):
+                parameter.read_rows = weight.read_rows
             if as_base:
                 parameter.source_digest = stored[key].digest
         return model

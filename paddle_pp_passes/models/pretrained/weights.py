@@ -63,6 +63,7 @@ class PretrainedWeight:
                     f"{copy.file}: {copy.name} differs from {first.name}, though config.json "
                     "ties them; set its tie_word_embeddings to false"
                 )
+        array = array[0] if form.is_row else array
         array = array.T if form.transposed else np.split(array, form.parts, -1)[form.part]
         return np.ascontiguousarray(array, np.float32)
 
@@ -76,6 +77,26 @@ class PretrainedWeight:
             self._digest = digest_of(array)
 
 
+class PretrainedExperts(PretrainedWeight):
+    """A stack of ours, for which the files have tensors by expert."""
+
+    def __init__(self, experts: list[list[_StoredTensor]], form: StoredAs) -> None:
+        super().__init__([], form)
+        self._experts = experts
+
+    def read(self) -> np.ndarray:
+        return self.read_rows(range(len(self._experts)))
+
+    def read_rows(self, experts: range) -> np.ndarray:
+        """Only these experts' tensors are read."""
+        parts, (columns, rows) = len(self._experts[0]), self._experts[0][0].shape
+        stack = np.empty((len(experts), rows, parts, columns), np.float32)
+        for place, expert in enumerate(experts):
+            for part, tensor in enumerate(self._experts[expert]):
+                stack[place, :, part] = tensor.read().T
+        return stack.reshape(len(experts), rows, -1)
+
+
 def digest_of(weight: np.ndarray) -> str:
     """Of the values, so that it does not depend on the files' dtype or shards."""
     return hashlib.sha256(weight.data).hexdigest()
@@ -85,7 +106,7 @@ def locate(
     make_model: Callable[[], paddle.nn.Layer], family: ModelFamily, files: ModelFiles
 ) -> tuple[paddle.nn.Layer, dict[str, PretrainedWeight]]:
     """The model, and where each of its parameters is. Reads and checks only the files' headers."""
-    stored = {t.name.removeprefix(family.prefix): t for f in files.weights() for t in _headers(f)}
+    stored = stored_by_name(family, files)
     if (layers := family.settings()["num_layers"]) > len(stored):  # before they are all made
         raise CheckpointError(
             f"the config.json of {files.name} has {layers} layers, and its weights only "
@@ -96,18 +117,29 @@ def locate(
             f"{files.name} also has an adapter ({ADAPTER_CONFIG}), which would be ignored; merge "
             "it into the weights, or move it away"
         )
-    model, unused, found = make_model(), dict(stored), {}
+    model, unused, found = make_model(), dict(stored), dict[str, PretrainedWeight]()
+
+    def taken(names: list[str | None], shape: tuple[int, ...]) -> list[_StoredTensor]:
+        """Those of the names that the files have, which must be one at least."""
+        short = [name.removeprefix(family.prefix) for name in names if name]
+        if not (copies := [stored[name] for name in short if name in stored]):
+            raise CheckpointError(f"the weights of {files.name} lack the tensor {short[0]}")
+        for tensor in copies:
+            tensor.check(shape)
+            unused.pop(tensor.name.removeprefix(family.prefix), None)
+        return copies
+
     for key, parameter in model.named_parameters():
         form = family.stored_as(key)
-        name = form.name.removeprefix(family.prefix)
-        copies = [stored[each] for each in (name, form.tied_name) if each in stored]
-        if not copies:
-            raise CheckpointError(f"the weights of {files.name} lack the tensor {name}")
-        for tensor in copies:
-            tensor.check(form.shape(tuple(parameter.shape)))
-            unused.pop(tensor.name.removeprefix(family.prefix), None)
-        found[key] = PretrainedWeight(copies, form)
-    if ignored := sorted(t.name for t in unused.values() if not t.name.endswith(family.derived)):
+        shape = form.shape(tuple(parameter.shape))
+        if form.matrices:
+            names = map(form.of_expert, range(parameter.shape[0]))
+            experts = [[taken([name], shape)[0] for name in own] for own in names]
+            found[key] = PretrainedExperts(experts, form)
+        else:
+            found[key] = PretrainedWeight(taken([form.name, form.tied_name], shape), form)
+    left = (tensor for name, tensor in unused.items() if not family.predicts_further(name))
+    if ignored := sorted(t.name for t in left if not t.name.endswith(family.derived)):
         more = f" and {len(ignored) - _MOST_NAMED} more" if len(ignored) > _MOST_NAMED else ""
         raise CheckpointError(
             f"the weights of {files.name} have {', '.join(ignored[:_MOST_NAMED])}{more}, which "
@@ -115,6 +147,10 @@ def locate(
             "them from the files"
         )
     return model, found
+
+
+def stored_by_name(family: ModelFamily, files: ModelFiles) -> dict[str, _StoredTensor]:
+    return {t.name.removeprefix(family.prefix): t for f in files.weights() for t in _headers(f)}
 
 
 def _headers(file: Path) -> list[_StoredTensor]:

@@ -39,20 +39,30 @@ def stored_tensors(
 ) -> dict[str, LazyArray]:
     """Hugging Face's tensors in float32, from the built-in model's weights."""
     parts: dict[str, dict[int, str]] = defaultdict(dict)
-    for key in shapes:
+    tensors, float32 = {}, np.dtype("float32")
+    read_stack = functools.lru_cache(maxsize=1)(read)  # Its experts are written in a row.
+
+    def cut(key: str, expert: int, part: int, parts: int) -> np.ndarray:
+        return np.split(read_stack(key)[expert], parts, -1)[part].T
+
+    for key, shape in shapes.items():
         form = family.stored_as(key)
-        parts[form.name][form.part] = key
+        if not form.matrices:
+            parts[form.name][form.part] = key
+        for expert in range(shape[0] if form.matrices else 0):
+            for part, name in enumerate(form.of_expert(expert)):
+                make = functools.partial(cut, key, expert, part, len(form.matrices))
+                tensors[name] = LazyArray(form.shape(shape), float32, make)
 
     def join(keys: list[str], form: StoredAs) -> np.ndarray:
         array = np.concatenate(list(map(read, keys)), -1) if len(keys) > 1 else read(keys[0])
         return array.T if form.transposed else array
 
-    tensors = {}
     for name, by_place in parts.items():
         keys = [by_place[place] for place in sorted(by_place)]
         form = family.stored_as(keys[0])
         shape = form.shape(shapes[keys[0]])
-        tensors[name] = LazyArray(shape, np.dtype("float32"), functools.partial(join, keys, form))
+        tensors[name] = LazyArray(shape, float32, functools.partial(join, keys, form))
     return tensors
 
 

@@ -51,6 +51,10 @@ class Feeder:
         """`start` is the position of the first step."""
         self._config, self._data = config, data
         self._size = config.Global.micro_batch_size
+        # A router tells a step's end by its calls, so there an empty place is all padding.
+        self._counts_calls = not config.Model.factory and getattr(
+            setup.model.config, "router_bias", False
+        )
         # Without labels to ignore, only a free axis lets a micro-batch be partly filled.
         epoch = data.train.epoch_length
         is_uneven = bool(epoch % self._size or start % epoch % self._size)
@@ -107,6 +111,8 @@ class Feeder:
         """This replica's micro-batches, and empty ones in the places that are left."""
         own = list(parts[self.pipe.dp_rank :: self._config.Distributed.dp_degree])
         empty = tuple(array[:0] for array in parts[0])
+        if self._counts_calls:
+            empty = tuple(np.full_like(a, IGNORE_INDEX * (n == 1)) for n, a in enumerate(parts[0]))
         return own + [empty] * (self._config.local_batch_size // self._size - len(own))
 
 

@@ -25,7 +25,7 @@ from paddle_pp_passes.training.data.datasets import load_data
 from paddle_pp_passes.training.data.epochs import Steps
 from paddle_pp_passes.training.data.stream import SampleStream
 from paddle_pp_passes.training.output import OutputFolder
-from paddle_pp_passes.training.setup import build_setup
+from paddle_pp_passes.training.setup import build_setup, model_notes
 from paddle_pp_passes.training.trainer import capacity, resume
 from paddle_pp_passes.training.trainer.agreement import check_same_config, telling_other_machines
 from paddle_pp_passes.training.trainer.dashboards import Dashboards
@@ -77,6 +77,7 @@ class _Trainer:
             )
             self._description = resume.describe_setup(config, setup.model, data)
             warnings = [warning for source in data.sources for warning in source.warnings]
+            warnings += model_notes(config)
             if checkpoint:
                 warnings += resume.check_resume(checkpoint, config, self._description)
         facts = {
