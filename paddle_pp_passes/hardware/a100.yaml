@@ -29,6 +29,8 @@ efficiency: 0.8
 # FlashAttention-2 reaches 50 to 73% of the peak (arXiv 2307.08691). This makes it 60%.
 attention_efficiency: 0.75
 
-# Assumed.
+# Assumed. The host is taken to be that of h100.yaml.
+launch_seconds: 5.85e-6
+product_launch_seconds: 12.45e-6
 op_seconds: 3.0e-6
 job_seconds: 5.0e-5

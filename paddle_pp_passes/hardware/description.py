@@ -63,6 +63,9 @@ class Hardware(Options):
     """For the kernels whose time does not follow from their bytes."""
     op_seconds: Seconds = 0.0
     job_seconds: Seconds = 0.0
+    launch_seconds: Seconds = 0.0
+    """The time that a GPU's host takes to queue a kernel."""
+    product_launch_seconds: Seconds = 0.0
     cores: PositiveInt | None = None
     """A CPU's rates are one core's, and a node's ranks share this many. By default one each."""
     devices_per_node: PositiveInt | None = None

@@ -30,7 +30,13 @@ network: {bytes_per_second: 50.0e+9, latency: 9.6e-6}
 efficiency: 0.726
 attention_efficiency: 0.322
 
-# Measured (launches): an empty kernel in a stream.
+# Measured (kernels): atomic adds of rows reach 1.39e11 elements a second in float32, and 1.16e11
+# in bfloat16. This is the first, over the efficiency.
+elements_per_second: {index_add: 1.91e+11, index_select_grad: 1.91e+11, gather_grad: 1.91e+11}
+
+# Measured (launches): an empty kernel in a stream, and the host's time for it and for a product.
 op_seconds: 2.1e-6
+launch_seconds: 5.85e-6
+product_launch_seconds: 12.45e-6
 # Assumed.
 job_seconds: 5.0e-5

@@ -18,6 +18,7 @@ from paddle_pp_passes.schedule import Kind
 
 # In this order. All ranks wait for each other after each of the two.
 _AFTER_THE_PIPELINE = (Kind.TOTALS, Kind.OPTIMIZE)
+_HOST = "the host"
 
 
 class StepTime(NamedTuple):
@@ -66,6 +67,26 @@ class _Time:
         self.more = 0.0
 
 
+class _Host:
+    """No kernel starts before the host has queued it. The host waits only for a download."""
+
+    def __init__(self, time: _Time) -> None:
+        self._time = time
+        self._due: dict[_Time, float] = {}
+        """For a queue, a `more` of the host's before which it is surely still at work."""
+
+    def launch(self, queue: _Time, own_seconds: float, device_seconds: float) -> None:
+        self._time.more += own_seconds
+        if self._due.get(queue, -1.0) < self._time.more:
+            queue.wait_for(self._time.delays())
+            self._due[queue] = self._time.more
+        self._due[queue] += device_seconds
+
+    def wait_for(self, queue: _Time) -> None:
+        self._time.wait_for(queue.delays())
+        self._due.clear()
+
+
 def _duration(program: Program, model: CostModel) -> Duration:
     """A CPU's cores also do its communication, so only a GPU has more than one queue here."""
     has_streams = model.hardware.target.has_streams
@@ -77,6 +98,7 @@ def _duration(program: Program, model: CostModel) -> Duration:
     time_of(None).more = model.hardware.job_seconds
     events: dict[str, dict[Queue, float]] = defaultdict(dict)
     in_transit = 0.0
+    host = _Host(time_of(_HOST)) if has_streams else None
     for op in ops.ops_of(program):
         name = op.name()
         if name in collectives.TRANSFERS:
@@ -92,7 +114,13 @@ def _duration(program: Program, model: CostModel) -> Duration:
         if ring := time_of(collectives.ring_id(op)) if is_call else None:
             time.wait_for(ring.delays())
         if name not in ops.SOURCES and not streams.only_orders(op):
-            time.more += model.seconds(op) * labels.runs(op)
+            runs = labels.runs(op)
+            seconds = model.seconds(op) * runs
+            if host:
+                host.launch(time, model.host_seconds(op) * runs, seconds)
+            time.more += seconds
+        if host and name == streams.DOWNLOAD:
+            host.wait_for(time)
         if ring:
             ring.wait_for(time.delays())
         if recorded := streams.recorded_event(op):

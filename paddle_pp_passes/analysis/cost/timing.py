@@ -10,6 +10,7 @@ from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.sizes import Sizes
 from paddle_pp_passes.ir.split import is_copied_to_users, tensor_inputs
 from paddle_pp_passes.ir.traits import Family, traits_of
+from paddle_pp_passes.ir.traits.call import SizedOp
 from paddle_pp_passes.ir.traits.work import (
     NOMINAL_SIZE,
     kernel_name,
@@ -68,10 +69,26 @@ class CostModel:
             computing = work.flops / self._flops_per_second(op)
             # A core packs its operands before it multiplies them; a GPU does both at once.
             both = max(computing, moving) if hardware.target.has_streams else computing + moving
-            return hardware.op_seconds + both
+            # A core goes from one product to the next at no cost.
+            kernels = self._launches(op) if hardware.target.has_streams else 1
+            return kernels * hardware.op_seconds + both
         if rate := hardware.elements_per_second.get(kernel_name(op)):
             moving = work.elements / (rate * self._speed)
         return hardware.op_seconds + moving
+
+    def host_seconds(self, op: Operation) -> float:
+        """How long the host takes to queue `op` on a device, which may still be at earlier ones."""
+        if op.num_regions():
+            return sum(self.host_seconds(inner) for block in op.blocks() for inner in block.ops)
+        if is_copied_to_users(op) or op.name() in ops.UNPACKING or op.name() in ops.NAMING:
+            return 0.0
+        if traits_of(op).is_product:
+            return self._launches(op) * self.hardware.product_launch_seconds
+        return self.hardware.launch_seconds
+
+    def _launches(self, op: Operation) -> float:
+        rule = traits_of(op).launches
+        return rule(SizedOp(op, self.shape_of)) if rule else 1
 
     def peak_flops_per_second(self, op: Operation) -> float:
         """One rank's peak rate in the dtype of this product."""

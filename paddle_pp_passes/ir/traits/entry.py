@@ -92,6 +92,8 @@ class OpTraits:
     # Time.
     flops: CountRule | None = None
     """Of the op or its grad op. Element-wise arithmetic is left out: its bytes take longer."""
+    launches: CountRule | None = None
+    """For an op that runs several kernels, one after the other: how many."""
     separates_gradients: bool = False
     """The grad op computes each operand's gradient by itself. Others, the norms' among them, would
     do most of their work twice if the backward split them."""

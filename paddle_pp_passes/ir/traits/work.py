@@ -57,7 +57,7 @@ def work_of(op: Operation, shape_of: ShapeOf = nominal_shape) -> Work:
     if op.num_regions():
         inner = [work_of(each, shape_of) for block in op.blocks() for each in block.ops]
         return Work(*map(sum, zip(*inner, strict=True)))
-    if ops.is_source(op) or not op.name().startswith(("pd_op.", "custom_op.")):
+    if ops.is_source(op) or not op.name().startswith(("pd_op.", "custom_op.", "py_op.")):
         return Work()
     written = list(filter(is_tensor, op.results()))
     read, traits = written, traits_of(op)

@@ -1,6 +1,7 @@
 """Hardware descriptions, and what follows from them: the cuts, `auto` and the predicted step."""
 
 import codecs
+import json
 from functools import partial
 
 import pytest
@@ -8,13 +9,17 @@ import yaml
 
 from paddle_pp_passes.analysis.cost.stage_costs import stage_costs
 from paddle_pp_passes.analysis.cost.step_time import estimate_step_time
+from paddle_pp_passes.analysis.cost.timing import CostModel
 from paddle_pp_passes.analysis.cost.utilisation import step_flops
 from paddle_pp_passes.analysis.memory import estimate_memory
 from paddle_pp_passes.errors import ConfigError, SetupError
 from paddle_pp_passes.hardware import SHIPPED, choose_hardware, measured, read_hardware, usual
+from paddle_pp_passes.ir import grouped, ops
 from paddle_pp_passes.models.gpt import GPT, GPTConfig
+from paddle_pp_passes.models.llama import Llama, LlamaConfig
 from paddle_pp_passes.schedule import Costs, simulate, stages_per_rank_of
 from tests.support import problems
+from tests.support.commands import ROOT
 from tests.support.reference import Problem
 
 
@@ -138,3 +143,33 @@ def test_model_flops_are_megatrons_whatever_the_layout_and_the_recomputation():
     found = step_flops(on_gpus(gpt(layers), **layout))
     assert found == pytest.approx((3 * per_token * length * samples, 8 * 312e12))
     assert found.mfu(found.model_flops / 312e12) == pytest.approx(1 / 8)
+
+
+def experts_alone(rows, inputs, outputs):
+    """The cost model, and the product of 16 experts with so many rows each."""
+    config = LlamaConfig(
+        *(32, inputs, 1, 8, 8 * rows), num_experts=16, expert_hidden_size=outputs // 2
+    )
+    task = Problem(partial(Llama, config), partial(problems.tokens, length=8 * rows), ())
+    precision = {"dtype": "bfloat16"}
+    unit = task.compile(device="gpu", hardware="h100", microbatch_size=1, mix_precision=precision)
+    return unit, next(op for op in ops.ops_of(unit.program) if op.name() == grouped.PRODUCT)
+
+
+@pytest.mark.parametrize("rows", [64, 1024])
+def test_the_experts_products_cost_what_a_loop_over_them_took_on_an_h100(rows):
+    table = json.loads((ROOT / "benchmarks" / "h100_rates.json").read_text())["experts"]["rows"]
+    looped, from_python = next(r[4:6] for r in table if r[:4] == [rows, 2048, 1536, "forward"])
+    unit, product = experts_alone(rows, 2048, 1536)
+    model = CostModel(unit)
+    device, host = model.seconds(product) * 1e6, model.host_seconds(product) * 1e6
+    assert device == pytest.approx(looped, rel=0.2)
+    assert max(device, host) == pytest.approx(from_python, rel=0.2)
+
+
+def test_a_slow_host_sets_the_pace():
+    unit, _ = experts_alone(64, 256, 256)
+    slow = unit.hardware = unit.hardware.model_copy(update={"product_launch_seconds": 1.0})
+    # The router's, the head's and attention's products are far fewer than the experts' 6 × 16.
+    launches = estimate_step_time(unit).seconds / unit.schedule.num_microbatches
+    assert 96 < launches / slow.product_launch_seconds < 96 + 20

@@ -132,7 +132,9 @@ def _einsum_grad_scratch(call: SizedOp) -> int:
 _PRODUCT = OpTraits(precision=Precision.NARROW, separates_gradients=True)
 _MATMUL = replace(_PRODUCT, family=Family.MATMUL, flops=_matmul_flops)
 _CONVOLUTION = replace(_PRODUCT, family=Family.CONVOLUTION)
-_GROUPED = replace(_MATMUL, host_operands=frozenset({"operand2"}))
+_GROUPED = replace(
+    _MATMUL, host_operands=frozenset({"operand2"}), launches=lambda call: call.size(2)
+)
 _GROUPED_OUTER = replace(
     _GROUPED, flops=_weight_gradient_flops, result_shapes=_grouped_outer_shapes
 )
