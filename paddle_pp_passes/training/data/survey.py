@@ -39,9 +39,9 @@ def typical_sample(config: TrainingConfig) -> Typical | None:
     if not any(found):
         return None
     size = _BYTES_PER_TOKEN if configured_tokenizer(config) else 1
+    text = Typical(length, length)
     means = [
-        np.mean([_counts(each, length, size) for each in own] or [(length, length)], axis=0)
-        for own in found
+        np.mean([_counts(each, length, size) for each in own] or [text], axis=0) for own in found
     ]
     return Typical(*np.average(means, axis=0, weights=section.weights or None).tolist())
 
