@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.ir import kernel_ops, ops
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.unit import Unit
-from paddle_pp_passes.paddle_internals.patching import Patch, applied
+from paddle_pp_passes.paddle_internals.patching import Around, Patch, applied
 from paddle_pp_passes.paddle_internals.private import _C_ops
 
 # These still run, with the argument at that position set so that they draw nothing that counts.
@@ -48,27 +48,21 @@ _REPLACED: dict[str, Callable[..., Any]] = {
 }
 
 
-@contextmanager
-def without_randomness() -> Iterator[None]:
+def without_randomness() -> AbstractContextManager[None]:
     """Paddle's functions of both modes end in `_C_ops`."""
-    changed = _REPLACED | {name: _disarmed(name, *how) for name, how in _DISARMED.items()}
-    insert: Callable[..., Any] = kernel_ops.insert
-
-    def insert_disarmed(*args: Any, **attributes: Any) -> Any:
-        """A GPU's attention is traced without `_C_ops`."""
-        return insert(
-            *args, **attributes | {k: np.float32(0) for k in attributes if k == "dropout"}
-        )
-
+    changed = _REPLACED | {name: _disarmed(*how) for name, how in _DISARMED.items()}
     patches: list[Patch] = [(_C_ops, name, function) for name, function in changed.items()]
-    with applied([*patches, (kernel_ops, "insert", insert_disarmed)]):
-        yield
+    return applied([*patches, (kernel_ops, "insert", Around(_insert_disarmed))])
 
 
-def _disarmed(name: str, position: int, value: object) -> Callable[..., Any]:
-    original = getattr(_C_ops, name)
-    return lambda *args, **kwargs: original(
-        *args[:position], value, *args[position + 1 :], **kwargs
+def _insert_disarmed(insert: Callable[..., Any], /, *args: Any, **attributes: Any) -> Any:
+    """A GPU's attention is traced without `_C_ops`."""
+    return insert(*args, **attributes | {k: np.float32(0) for k in attributes if k == "dropout"})
+
+
+def _disarmed(position: int, value: object) -> Around:
+    return Around(
+        lambda draw, *args, **kwargs: draw(*args[:position], value, *args[position + 1 :], **kwargs)
     )
 
 

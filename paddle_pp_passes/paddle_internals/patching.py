@@ -24,14 +24,14 @@ _in_force: dict[Patches, ExitStack] = {}
 class Around(NamedTuple):
     """A replacement that calls what is there, which may be an earlier patch."""
 
-    make: Callable[[Callable[..., Any]], Callable[..., Any]]
+    wrapper: Callable[..., Any]
+    """It gets that as its first argument."""
 
 
 def around(target: str, wrapper: Callable[..., Any]) -> Patch:
     """Call `wrapper(original, *arguments)` for `module:function` or `module:Class.method`."""
     owner, _, name = target.replace(":", ":.").rpartition(".")
-    make = functools.partial(functools.partial, wrapper)
-    return owner.replace(":.", ":"), name, Around(make)
+    return owner.replace(":.", ":"), name, Around(wrapper)
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def applied(patches: Iterable[Patch]) -> Iterator[None]:
             before = vars(owner).get(name, _ABSENT)
             if isinstance(replacement, Around):
                 wrapped = getattr(owner, name)
-                replacement = Wrapper(wrapped, replacement.make(wrapped))
+                replacement = Wrapper(wrapped, functools.partial(replacement.wrapper, wrapped))
                 undo.callback(_unwrap, owner, name, replacement, before)
             else:
                 undo.callback(_put_back, owner, name, before)

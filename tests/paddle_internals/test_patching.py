@@ -15,7 +15,7 @@ class User:
 
 
 def adding(owner, letter):
-    return lambda: [(owner, "call", Around(lambda inner: lambda: inner() + letter))]
+    return lambda: [(owner, "call", Around(lambda inner: inner() + letter))]
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations("abc")))

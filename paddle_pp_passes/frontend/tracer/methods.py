@@ -15,7 +15,7 @@ from paddle_pp_passes.frontend.tracer.failures import Refusal
 from paddle_pp_passes.frontend.tracer.state.heap import has_type
 from paddle_pp_passes.ir import builder
 from paddle_pp_passes.ir.values import FREE, Value, is_float
-from paddle_pp_passes.paddle_internals.patching import Patch, Wrapper
+from paddle_pp_passes.paddle_internals.patching import Around, Patch, Wrapper
 from paddle_pp_passes.paddle_internals.private import _C_ops, creation, pir_core
 
 _VALUE = paddle.pir.Value
@@ -33,8 +33,8 @@ def patches() -> Iterator[Patch]:
     for owner in (paddle, paddle.autograd):
         yield owner, "grad", _grad
     yield creation, "_to_tensor_static", _to_tensor
-    yield _C_ops, "unbind", _of_a_fixed_axis(_C_ops.unbind)
-    yield _C_ops, "unstack", _of_a_fixed_axis(_C_ops.unstack)
+    yield _C_ops, "unbind", Around(_of_a_fixed_axis)
+    yield _C_ops, "unstack", Around(_of_a_fixed_axis)
     yield paddle, "is_tensor", Wrapper(_IS_TENSOR, _is_tensor)
     yield _VALUE, "item", _item
     yield _VALUE, "dtype", property(_dtype, _DTYPE.fset)
@@ -50,11 +50,7 @@ def patches() -> Iterator[Patch]:
         "is_sparse",
         lambda x: x.is_sparse_coo_tensor_type() or x.is_sparse_csr_tensor_type(),
     )
-    yield (
-        pir_core,
-        "create_parameter",
-        _refusing_new_weights(pir_core.create_parameter),
-    )
+    yield pir_core, "create_parameter", Around(_refusing_new_weights)
 
 
 def _is_tensor(x: object) -> bool:
@@ -97,15 +93,11 @@ def _grad(*args: Any, **kwargs: Any) -> Any:
     return gradients if creates_graph else [_constant(each) for each in gradients]
 
 
-def _of_a_fixed_axis(split: Callable[..., Any]) -> Callable[..., Any]:
+def _of_a_fixed_axis(split: Callable[..., Any], /, x: Value, axis: int, *count: int) -> Any:
     """Paddle aborts the process otherwise."""
-
-    def checked(x: Value, axis: int, *count: int) -> Any:
-        if (count[0] if count else x.shape[axis]) == FREE:
-            raise NotImplementedError("it makes a list as long as a free axis; loop with `for`")
-        return split(x, axis, *count)
-
-    return checked
+    if (count[0] if count else x.shape[axis]) == FREE:
+        raise NotImplementedError("it makes a list as long as a free axis; loop with `for`")
+    return split(x, axis, *count)
 
 
 def _constant(value: Any) -> Any:
@@ -172,12 +164,9 @@ def _switch(x: Value, stops: bool) -> Value:
     return x
 
 
-def _refusing_new_weights(original: Any) -> Any:
-    def create_parameter(*args: Any, **kwargs: Any) -> Any:
-        if "placements" not in kwargs:  # With those, it stands for one that exists.
-            raise Refusal.here(
-                "the forward makes a parameter; make it in __init__, or call the model once before"
-            )
-        return original(*args, **kwargs)
-
-    return create_parameter
+def _refusing_new_weights(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if "placements" not in kwargs:  # With those, it stands for one that exists.
+        raise Refusal.here(
+            "the forward makes a parameter; make it in __init__, or call the model once before"
+        )
+    return original(*args, **kwargs)

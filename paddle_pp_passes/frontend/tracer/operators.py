@@ -97,18 +97,14 @@ def _needing_contents(what: str, advice: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _casting_its_number(function: Callable[..., Any]) -> Callable[..., Any]:
+def _casting_its_number(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """It would take a traced number for a tensor, whose dtype counts too."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if len(args) > 1 and numbers.is_tensor(args[0]) and has_type(args[1], numbers.Number):
-            x, y = args[:2]
-            if numbers.kind_of(y) is float and numbers.kind_of(x) is not float:
-                raise NotImplementedError("it joins integers and a traced float; cast the tensor")
-            args = (x, numbers.beside(x, y)[1], *args[2:])
-        return function(*args, **kwargs)
-
-    return call
+    if len(args) > 1 and numbers.is_tensor(args[0]) and has_type(args[1], numbers.Number):
+        x, y = args[:2]
+        if numbers.kind_of(y) is float and numbers.kind_of(x) is not float:
+            raise NotImplementedError("it joins integers and a traced float; cast the tensor")
+        args = (x, numbers.beside(x, y)[1], *args[2:])
+    return function(*args, **kwargs)
 
 
 def _binary(name: str, original: Callable[[Value, Any], Any], *, reflected: bool) -> Any:

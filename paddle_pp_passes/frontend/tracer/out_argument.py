@@ -33,19 +33,16 @@ def _takes_out(function: object) -> bool:
     return inspect.isfunction(function) and "out" in inspect.signature(function).parameters
 
 
-def _writing(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if paddle.in_dynamic_mode() or kwargs.get("out") is None:
-            return function(*args, **kwargs)
-        out = kwargs.pop("out")
-        result = function(*args, **kwargs)
-        if isinstance(result, paddle.pir.Value):
-            return _write(out, result)
-        for target, part in zip(out, result, strict=True):
-            _write(target, part)
-        return result
-
-    return call
+def _writing(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if paddle.in_dynamic_mode() or kwargs.get("out") is None:
+        return function(*args, **kwargs)
+    out = kwargs.pop("out")
+    result = function(*args, **kwargs)
+    if isinstance(result, paddle.pir.Value):
+        return _write(out, result)
+    for target, part in zip(out, result, strict=True):
+        _write(target, part)
+    return result
 
 
 def _write(out: Any, result: Value) -> Value:

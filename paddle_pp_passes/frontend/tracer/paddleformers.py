@@ -12,7 +12,7 @@ from typing import Any
 import paddle
 
 from paddle_pp_passes.frontend.tracer.numbers import shape_of
-from paddle_pp_passes.paddle_internals.patching import Patch
+from paddle_pp_passes.paddle_internals.patching import Around, Patch
 
 
 def patches() -> Iterator[Patch]:
@@ -21,7 +21,7 @@ def patches() -> Iterator[Patch]:
         yield module, "_make_sliding_window_mask", _sliding_window_mask
     if module := sys.modules.get("paddleformers.transformers.masking_utils"):
         for name in ("create_causal_mask_and_row_indices", "create_causal_masks_and_row_indices"):
-            yield module, name, _without_shortcut(getattr(module, name))
+            yield module, name, Around(_without_shortcut)
         yield module, "prepare_sliding_window_startend_row_indices", _sliding_window_rows
 
 
@@ -45,24 +45,20 @@ def _sliding_window_rows(startend_row_indices: Any, window_size: int = 5) -> Any
     )
 
 
-def _without_shortcut(create: Callable[..., Any]) -> Callable[..., Any]:
+def _without_shortcut(create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The library drops a padding mask that is all ones, which only a run can tell. Keeping it
     gives the same attention, unless the shortcut also drops a sliding window.
     """
-
-    def create_masks(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(create).bind(*args, **kwargs).arguments
-        config, mask = given["config"], given.get("attention_mask")
-        windows = getattr(config, "sliding_window", None), getattr(config, "layer_types", [])
-        has_window = windows[0] is not None and "sliding_attention" in windows[1]
-        if mask is None or (has_window and config._attn_implementation != "eager"):
-            return create(**given)
-        prepare = functools.partial(_with_mask, given["prepare_decoder_attention_mask"], mask)
-        eager = SimpleNamespace(sliding_window=windows[0], layer_types=windows[1])
-        changes = {"attention_mask": None, "prepare_decoder_attention_mask": prepare}
-        return create(**given | changes | {"config": eager})
-
-    return create_masks
+    given = inspect.signature(create).bind(*args, **kwargs).arguments
+    config, mask = given["config"], given.get("attention_mask")
+    windows = getattr(config, "sliding_window", None), getattr(config, "layer_types", [])
+    has_window = windows[0] is not None and "sliding_attention" in windows[1]
+    if mask is None or (has_window and config._attn_implementation != "eager"):
+        return create(**given)
+    prepare = functools.partial(_with_mask, given["prepare_decoder_attention_mask"], mask)
+    eager = SimpleNamespace(sliding_window=windows[0], layer_types=windows[1])
+    changes = {"attention_mask": None, "prepare_decoder_attention_mask": prepare}
+    return create(**given | changes | {"config": eager})
 
 
 def _with_mask(prepare: Callable[..., Any], mask: Any, **options: Any) -> Any:

@@ -14,25 +14,22 @@ import paddle
 
 from paddle_pp_passes.ir.sizes import Sizes, fixed, quotient
 from paddle_pp_passes.ir.values import Value
-from paddle_pp_passes.paddle_internals.patching import Patch
+from paddle_pp_passes.paddle_internals.patching import Around, Patch
 
 _DEEPEST = 8
 
 
 def patches() -> Iterator[Patch]:
     for owner in (paddle.pir.Value, paddle):
-        yield owner, "reshape", _resolving(owner.reshape)
+        yield owner, "reshape", Around(_resolving)
 
 
-def _resolving(original: Callable[..., Value]) -> Callable[..., Value]:
-    def reshape(*args: Any, **kwargs: Any) -> Value:
-        x, *rest = args or [None]
-        sizes = rest[0] if rest and isinstance(rest[0], (list, tuple)) else rest
-        if isinstance(x, paddle.pir.Value) and (known := _resolved(x, list(sizes))):
-            return original(x, known)
-        return original(*args, **kwargs)
-
-    return reshape
+def _resolving(original: Callable[..., Value], /, *args: Any, **kwargs: Any) -> Value:
+    x, *rest = args or [None]
+    sizes = rest[0] if rest and isinstance(rest[0], (list, tuple)) else rest
+    if isinstance(x, paddle.pir.Value) and (known := _resolved(x, list(sizes))):
+        return original(x, known)
+    return original(*args, **kwargs)
 
 
 def _resolved(x: Value, target: list[Any]) -> list[Any] | None:

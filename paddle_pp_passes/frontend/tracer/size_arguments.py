@@ -26,71 +26,55 @@ def patches() -> Iterator[Patch]:
         yield owner, "tril", Around(functools.partial(_from_a_traced_diagonal, operator.le))
 
 
-def _of_a_traced_length(randperm: Callable[..., Value]) -> Callable[..., Value]:
-    def call(n: Any, dtype: Any = "int64", *args: Any, **kwargs: Any) -> Value:
-        if not numbers.is_traced(n):
-            return randperm(n, dtype, *args, **kwargs)
-        return paddle.argsort(paddle.rand([n], "float64")).astype(dtype)
+def _of_a_traced_length(
+    randperm: Callable[..., Value], /, n: Any, dtype: Any = "int64", *args: Any, **kwargs: Any
+) -> Value:
+    if not numbers.is_traced(n):
+        return randperm(n, dtype, *args, **kwargs)
+    return paddle.argsort(paddle.rand([n], "float64")).astype(dtype)
 
-    return call
 
-
-def _by_a_traced_count(repeat: Callable[..., Value]) -> Callable[..., Value]:
+def _by_a_traced_count(repeat: Callable[..., Value], /, *args: Any, **kwargs: Any) -> Value:
     """Paddle would take it for a tensor with a count for each row."""
-
-    def call(*args: Any, **kwargs: Any) -> Value:
-        count = args[1] if len(args) > 1 else kwargs.get("repeats")
-        if not args or not has_type(count, numbers.Number):
-            return repeat(*args, **kwargs)
-        axis = args[2] if len(args) > 2 else kwargs.get("axis", kwargs.get("dim"))
-        x, axis = (args[0].flatten(), 0) if axis is None else (args[0], axis % args[0].ndim)
-        return paddle.gather(x, paddle.arange(numbers.shape_of(x)[axis] * count) // count, axis)
-
-    return call
+    count = args[1] if len(args) > 1 else kwargs.get("repeats")
+    if not args or not has_type(count, numbers.Number):
+        return repeat(*args, **kwargs)
+    axis = args[2] if len(args) > 2 else kwargs.get("axis", kwargs.get("dim"))
+    x, axis = (args[0].flatten(), 0) if axis is None else (args[0], axis % args[0].ndim)
+    return paddle.gather(x, paddle.arange(numbers.shape_of(x)[axis] * count) // count, axis)
 
 
 def _from_a_traced_diagonal(
-    keeps: Callable[[Any, Any], Value], triangle: Callable[..., Value]
-) -> Callable[..., Value]:
-    def call(*args: Any, **kwargs: Any) -> Value:
-        diagonal = args[1] if len(args) > 1 else kwargs.get("diagonal")
-        if not args or not numbers.is_traced(diagonal):
-            return triangle(*args, **kwargs)
-        rows, columns = (paddle.arange(size) for size in numbers.shape_of(args[0])[-2:])
-        is_kept = keeps(columns[None] - rows[:, None], diagonal)
-        wide = args[0].astype("int32") if args[0].dtype == paddle.bool else args[0]
-        return paddle.where(is_kept, wide, paddle.zeros_like(wide)).astype(args[0].dtype)
-
-    return call
+    keeps: Callable[[Any, Any], Value], triangle: Callable[..., Value], /, *args: Any, **kwargs: Any
+) -> Value:
+    diagonal = args[1] if len(args) > 1 else kwargs.get("diagonal")
+    if not args or not numbers.is_traced(diagonal):
+        return triangle(*args, **kwargs)
+    rows, columns = (paddle.arange(size) for size in numbers.shape_of(args[0])[-2:])
+    is_kept = keeps(columns[None] - rows[:, None], diagonal)
+    wide = args[0].astype("int32") if args[0].dtype == paddle.bool else args[0]
+    return paddle.where(is_kept, wide, paddle.zeros_like(wide)).astype(args[0].dtype)
 
 
-def _by_traced_amounts(pad: Callable[..., Value]) -> Callable[..., Value]:
+def _by_traced_amounts(pad: Callable[..., Value], /, x: Value, amounts: Any, value: Any) -> Value:
     """Paddle's op has them as attributes."""
-
-    def call(x: Value, amounts: Any, value: Any) -> Value:
-        if not any(map(numbers.is_traced, amounts)):
-            return pad(x, amounts, value)
-        x = pad(x, [0 if numbers.is_traced(each) else each for each in amounts], value)
-        for position, amount in enumerate(amounts):
-            if numbers.is_traced(amount):
-                (axis, is_after), sizes = divmod(position, 2), list(numbers.shape_of(x))
-                sizes[axis] = amount
-                margin = paddle.full(sizes, value, x.dtype)
-                x = paddle.concat([x, margin] if is_after else [margin, x], axis)
-        return x
-
-    return call
+    if not any(map(numbers.is_traced, amounts)):
+        return pad(x, amounts, value)
+    x = pad(x, [0 if numbers.is_traced(each) else each for each in amounts], value)
+    for position, amount in enumerate(amounts):
+        if numbers.is_traced(amount):
+            (axis, is_after), sizes = divmod(position, 2), list(numbers.shape_of(x))
+            sizes[axis] = amount
+            margin = paddle.full(sizes, value, x.dtype)
+            x = paddle.concat([x, margin] if is_after else [margin, x], axis)
+    return x
 
 
-def _with_four_axes(nll_loss: Callable[..., Value]) -> Callable[..., Value]:
+def _with_four_axes(
+    nll_loss: Callable[..., Value], /, input: Value, label: Value, *args: Any, **kwargs: Any
+) -> Value:
     """Paddle's own way to get there is a reshape, which has one `-1` too many with a free batch."""
-
-    def call(input: Value, label: Value, *args: Any, **kwargs: Any) -> Value:
-        if input.ndim in (1, 2, 4) or label.ndim != input.ndim - 1:
-            return nll_loss(input, label, *args, **kwargs)
-        loss = nll_loss(
-            input.flatten(2).unsqueeze(2), label.flatten(1).unsqueeze(1), *args, **kwargs
-        )
-        return loss.reshape(numbers.shape_of(label)) if loss.ndim else loss
-
-    return call
+    if input.ndim in (1, 2, 4) or label.ndim != input.ndim - 1:
+        return nll_loss(input, label, *args, **kwargs)
+    loss = nll_loss(input.flatten(2).unsqueeze(2), label.flatten(1).unsqueeze(1), *args, **kwargs)
+    return loss.reshape(numbers.shape_of(label)) if loss.ndim else loss

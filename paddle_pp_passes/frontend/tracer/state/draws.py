@@ -13,7 +13,7 @@ import paddle
 
 from paddle_pp_passes.frontend.tracer.callers import current_line
 from paddle_pp_passes.frontend.tracer.failures import Refusal
-from paddle_pp_passes.paddle_internals.patching import Patch, Wrapper
+from paddle_pp_passes.paddle_internals.patching import Around, Patch
 
 ADVICE = (
     "it draws a random number in Python, which a compiled step would never draw again; "
@@ -55,18 +55,17 @@ for _name in ("eq", "ne", "bool", "float", "int", "neg", "round", "array"):
 @functools.cache
 def patches(is_tracing: Callable[[], bool]) -> list[Patch]:
     """The functions of the two global generators. Other threads go on using them."""
-    seeding = Wrapper(paddle.seed, functools.partial(_seed, paddle.seed, is_tracing))
     drawing = [
-        (module, name, _refusing(name, function, is_tracing))
+        (module, name, Around(functools.partial(_refusing, name, is_tracing)))
         for module in (random, np.random)
         for name, function in vars(module).items()
         if isinstance(getattr(function, "__self__", None), (random.Random, np.random.RandomState))
         and name not in _HARMLESS
     ]
-    return [(paddle, "seed", seeding), *drawing]
+    return [(paddle, "seed", Around(functools.partial(_seed, is_tracing))), *drawing]
 
 
-def _seed(original: Callable[[int], Any], is_tracing: Callable[[], bool], seed: int) -> Any:
+def _seed(is_tracing: Callable[[], bool], original: Callable[[int], Any], seed: int) -> Any:
     if is_tracing():
         raise Refusal.here(
             "it seeds Paddle's generator, and a compiled step runs no Python; give the Pipeline "
@@ -75,12 +74,11 @@ def _seed(original: Callable[[int], Any], is_tracing: Callable[[], bool], seed: 
     return original(seed)
 
 
-def _refusing(name: str, function: Callable[..., Any], is_tracing: Callable[[], bool]) -> Wrapper:
-    def draw(*args: Any, **kwargs: Any) -> Any:
-        if not is_tracing():
-            return function(*args, **kwargs)
-        if name in _UNIFORM and not kwargs and len(args) in ((0, 2) if name == "uniform" else (0,)):
-            return _Uniform(*args)
-        raise Refusal.here(ADVICE)
-
-    return Wrapper(function, draw)
+def _refusing(
+    name: str, is_tracing: Callable[[], bool], function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not is_tracing():
+        return function(*args, **kwargs)
+    if name in _UNIFORM and not kwargs and len(args) in ((0, 2) if name == "uniform" else (0,)):
+        return _Uniform(*args)
+    raise Refusal.here(ADVICE)

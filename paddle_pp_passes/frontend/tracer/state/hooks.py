@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import functools
 import os
 import sys
 import weakref
@@ -115,7 +114,7 @@ def _changing(table_of: Callable[[Any], Any]) -> Around:
             watch.note_table(table_of(owner))
         return method(owner, *args, **kwargs)
 
-    return Around(lambda method: functools.partial(noted, method))
+    return Around(noted)
 
 
 def _noting(write: Callable[..., None]) -> Callable[..., None]:

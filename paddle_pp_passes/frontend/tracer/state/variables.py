@@ -175,27 +175,23 @@ for _name in ("neg", "pos", "abs", "floor", "ceil", "trunc"):
     setattr(FedNumber, f"__{_name}__", _unary(operator.methodcaller(f"__{_name}__")))
 
 
-def _feeding(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        given = (*args, *kwargs.values())
-        like = next((a for a in given if numbers.is_tensor(a) and a.dtype != paddle.bool), None)
+def _feeding(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    given = (*args, *kwargs.values())
+    like = next((a for a in given if numbers.is_tensor(a) and a.dtype != paddle.bool), None)
 
-        def fed(item: Any) -> Any:
-            if not has_type(item, FedNumber):
-                return item
-            return item.traced() if like is None else numbers.beside(like, item.traced())[1]
+    def fed(item: Any) -> Any:
+        if not has_type(item, FedNumber):
+            return item
+        return item.traced() if like is None else numbers.beside(like, item.traced())[1]
 
-        return function(*map(fed, args), **{name: fed(item) for name, item in kwargs.items()})
-
-    return call
+    return function(*map(fed, args), **{name: fed(item) for name, item in kwargs.items()})
 
 
-def _with_formula(formula: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        varies = any(has_type(each, FedNumber) for each in (*args, *kwargs.values()))
-        return (formula if varies else function)(*args, **kwargs)
-
-    return call
+def _with_formula(
+    formula: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    varies = any(has_type(each, FedNumber) for each in (*args, *kwargs.values()))
+    return (formula if varies else function)(*args, **kwargs)
 
 
 def _scale(x: Any, scale: Any = 1.0, bias: Any = 0.0, bias_after_scale: bool = True) -> Any:
