@@ -6,7 +6,7 @@ Only if none of the user's code runs in the trace, since that may do anything, s
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from itertools import groupby
 from typing import Any
 
@@ -15,6 +15,7 @@ import paddle
 from paddle_pp_passes.frontend.model import Model
 from paddle_pp_passes.frontend.tracer.state.heap import Place
 from paddle_pp_passes.ir.repeats import FEWEST_COPIES, Repeat, Repeats
+from paddle_pp_passes.paddle_internals.patching import applied
 
 _OUR_MODELS = "paddle_pp_passes.models."
 _STATELESS = (_OUR_MODELS, "paddle.nn.layer.")
@@ -85,14 +86,9 @@ def _copies(layer: paddle.nn.Layer, repeats: Repeats) -> Iterator[paddle.nn.Laye
         yield layer.layers._sub_layers[name.removeprefix("layers.")]
 
 
-@contextmanager
-def skipping(layer: paddle.nn.Layer, repeats: Repeats) -> Iterator[None]:
+def skipping(layer: paddle.nn.Layer, repeats: Repeats) -> AbstractContextManager[None]:
     """Have the copies hand on their first argument."""
-    with ExitStack() as restore:
-        for block in _copies(layer, repeats):
-            vars(block)["forward"] = _first_argument
-            restore.callback(vars(block).pop, "forward")
-        yield
+    return applied((block, "forward", _first_argument) for block in _copies(layer, repeats))
 
 
 def _first_argument(first: Any, *_: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 import paddle
@@ -21,6 +21,7 @@ from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.repeats import Repeats
 from paddle_pp_passes.ir.step.state import input_name
 from paddle_pp_passes.ir.values import Program, Value
+from paddle_pp_passes.paddle_internals.patching import applied
 
 GUARDS = Result[Guards]("what the forward read from Python")
 """Capture provides it."""
@@ -66,17 +67,9 @@ def trace(model: Model, tracer: Tracer, skipped: Repeats) -> Trace:
     return Trace(traced.program, traced.output, weights)
 
 
-@contextmanager
-def evaluation_mode(layers: list[paddle.nn.Layer]) -> Iterator[None]:
+def evaluation_mode(layers: list[paddle.nn.Layer]) -> AbstractContextManager[None]:
     # For training, keep each layer's own mode: users freeze batch norm with `eval()`.
-    modes = [sublayer.training for sublayer in layers]
-    for sublayer in layers:
-        sublayer.training = False
-    try:
-        yield
-    finally:
-        for sublayer, mode in zip(layers, modes, strict=True):
-            sublayer.training = mode
+    return applied((sublayer, "training", False) for sublayer in layers)
 
 
 class _LayerLog:

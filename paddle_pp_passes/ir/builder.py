@@ -6,7 +6,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import paddle
 
@@ -23,6 +23,7 @@ from paddle_pp_passes.ir.values import (
     dtype_name,
     value_id,
 )
+from paddle_pp_passes.paddle_internals.patching import entries
 from paddle_pp_passes.paddle_internals.private import (
     _C_ops,
     _pir_ops,
@@ -84,18 +85,9 @@ def without_false_warnings() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def without_call_stacks() -> Iterator[None]:
+def without_call_stacks() -> AbstractContextManager[None]:
     # Paddle formats the Python stack for each new op, which costs ten times as much as the op.
-    previous = sys.__dict__.get("tracebacklimit")
-    sys.tracebacklimit = 0
-    try:
-        yield
-    finally:
-        if previous is None:
-            del sys.tracebacklimit
-        else:
-            sys.tracebacklimit = previous
+    return entries(vars(sys), {"tracebacklimit": 0})
 
 
 @contextmanager

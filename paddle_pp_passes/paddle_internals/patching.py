@@ -7,8 +7,9 @@ import inspect
 import pkgutil
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -49,6 +50,28 @@ def applied(patches: Iterable[Patch]) -> Iterator[None]:
                 undo.callback(_put_back, owner, name, before)
             setattr(owner, name, replacement)
         yield
+
+
+@contextmanager
+def entries(mapping: Any, values: Mapping[str, Any]) -> Iterator[None]:
+    """Likewise for the items of a dict, of the environment or of Paddle's flags."""
+    with ExitStack() as undo:
+        for name, value in values.items():
+            if name in mapping:
+                undo.callback(mapping.__setitem__, name, mapping[name])
+            else:
+                undo.callback(mapping.pop, name, None)
+            mapping[name] = value
+        yield
+
+
+@contextmanager
+def bound(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def _unwrap(owner: object, name: str, wrapper: Wrapper, before: object) -> None:

@@ -10,7 +10,7 @@ import functools
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from paddle_pp_passes.ir.step.plan import Job, RankPlan
 from paddle_pp_passes.ir.step.segments import Take, segments_of
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import Operation, Program, Value, type_of
+from paddle_pp_passes.paddle_internals.patching import entries
 from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime.device import Connection, Device
 from paddle_pp_passes.runtime.failures import op_failure, tag_ops
@@ -150,12 +151,7 @@ def _taking(plan: RankPlan, device: Device) -> Take:
     return take
 
 
-@contextmanager
-def in_program_order() -> Iterator[None]:
+def in_program_order() -> AbstractContextManager[None]:
     """Have executors run ops in the order that was verified, in the calling thread."""
-    flag, flags = "FLAGS_enable_pir_in_executor_trace_run", core.globals()
-    previous, flags[flag] = flags[flag], True  # `set_flags` is slow.
-    try:
-        yield
-    finally:
-        flags[flag] = previous
+    # `set_flags` is slow.
+    return entries(core.globals(), {"FLAGS_enable_pir_in_executor_trace_run": True})

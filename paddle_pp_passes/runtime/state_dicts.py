@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -55,14 +55,9 @@ def was_hollowed(tensor: paddle.Tensor) -> bool:
     return id(tensor) in _hollow
 
 
-@contextmanager
-def listing_only() -> Iterator[None]:
+def listing_only() -> AbstractContextManager[None]:
     """For our own calls of a model's `state_dict()`, which read no contents."""
-    token = _is_listing.set(True)
-    try:
-        yield
-    finally:
-        _is_listing.reset(token)
+    return patching.bound(_is_listing, True)
 
 
 def _guarding_optimizers() -> list[patching.Patch]:

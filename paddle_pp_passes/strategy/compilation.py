@@ -79,15 +79,13 @@ def compile_mode(engine: Any, mode: str, partition: Callable[[], None]) -> Compi
         around(_WATCHED[1], finder.after_partition),
     ]
     divisor = (asked.accumulate_steps or 1) if asked.avg else 1
-    engine._strategy, engine._job_plan = _without_pipeline(strategy), None
-    try:
-        with (
-            applied(watchers if strategy.pipeline.enable else []),
-            applied([own_rules.differentiating(divisor), _removing_rules()]),
-        ):
-            partition()
-    finally:
-        engine._strategy = strategy
+    engine._job_plan = None
+    with (
+        applied([(engine, "_strategy", _without_pipeline(strategy))]),
+        applied(watchers if strategy.pipeline.enable else []),
+        applied([own_rules.differentiating(divisor), _removing_rules()]),
+    ):
+        partition()
 
     program = engine._pir_dense_main_progs[mode].clone()
     unit = Unit(

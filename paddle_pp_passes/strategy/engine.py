@@ -147,14 +147,10 @@ def _prepare_program(
     original: _Original, engine: Any, mode: str, *args: Any, **kwargs: Any
 ) -> None:
     """Paddle forgets to leave the labels out of a prediction."""
-    labels = engine._labels_spec
     if is_ours(engine) and mode != "train":
         _prepare_training(engine)
-        engine._labels_spec = [] if mode == "predict" else labels
-    try:
+    with applied([(engine, "_labels_spec", [])] if is_ours(engine) and mode == "predict" else []):
         original(engine, mode, *args, **kwargs)
-    finally:
-        engine._labels_spec = labels
 
 
 def _prepare_training(engine: Any) -> None:

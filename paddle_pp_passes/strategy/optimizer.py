@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ import paddle.distributed as dist
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend.optimizer_watch import SETTINGS, described
 from paddle_pp_passes.ir.values import TensorType, Value, type_of
-from paddle_pp_passes.paddle_internals.patching import around
+from paddle_pp_passes.paddle_internals.patching import around, entries
 from paddle_pp_passes.paddle_internals.private import pir_core
 from paddle_pp_passes.runtime import state_dicts
 from paddle_pp_passes.strategy.gradient_hooks import refuse_earlier_hooks, refuse_hooks
@@ -110,7 +110,7 @@ class EngineUpdate:
         originals = {name: getattr(optimizer, name) for name in methods}
 
         def apply(method: str, *arguments: Any, params_grads: _Gradients) -> list[Any]:
-            with _attributes(optimizer, originals):  # One may call the other.
+            with entries(vars(optimizer), originals):  # One may call the other.
                 return self._apply(functools.partial(originals[method], *arguments), params_grads)
 
         replacements = {
@@ -119,9 +119,10 @@ class EngineUpdate:
         }
         for name in _OF_A_PROGRAM:  # The new program finds the same state by its names.
             getattr(self._inner, name, {}).clear()
+        # Through `vars`, since a sharded optimizer passes assignments on to the one that it wraps.
         with (
-            _attributes(optimizer, replacements),
-            _attributes(self._inner, {"_param_groups": None}),
+            entries(vars(optimizer), replacements),
+            entries(vars(self._inner), {"_param_groups": None}),
         ):
             yield
         self._inner._param_groups = self._groups  # For the script to change.
@@ -203,8 +204,7 @@ class EngineUpdate:
     def _tensor(self, value: Value) -> Any:
         return self._parameters[value.name]
 
-    @contextmanager
-    def _settings_of(self, group: dict[str, Any]) -> Iterator[None]:
+    def _settings_of(self, group: dict[str, Any]) -> AbstractContextManager[None]:
         inner = self._inner
         changes = {
             "_grad_clip": group.get("grad_clip", inner._grad_clip),
@@ -219,8 +219,7 @@ class EngineUpdate:
             changes["_lr_ratio"] = lambda value: ratio(self._tensor(value))
         if len(group) > 1:
             inner._update_param_group({**group, "params": []})
-        with _attributes(inner, changes):
-            yield
+        return entries(vars(inner), changes)
 
     def _rate_of(self, pair: tuple[Value, Value]) -> Value:
         """A variable of its own for each parameter with a factor.
@@ -249,20 +248,6 @@ def _shows_variable(name: str, tensor: Any) -> bool:
     variable = paddle.static.global_scope().find_var(name)
     own = tensor._local_value() if tensor.is_dist() else tensor
     return variable is not None and variable.get_tensor()._ptr() == own.data_ptr()
-
-
-@contextmanager
-def _attributes(owner: Any, values: Mapping[str, Any]) -> Iterator[None]:
-    """Through `vars`, since a sharded optimizer passes assignments on to the one that it wraps."""
-    own = vars(owner)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del own[name]
-        own.update(before)
 
 
 _AUTO_PARALLEL = "paddle.distributed.auto_parallel"

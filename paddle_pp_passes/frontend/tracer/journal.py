@@ -8,7 +8,7 @@ The journal keeps what `views` needs to bring the other tensors in that memory u
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -18,6 +18,7 @@ from paddle_pp_passes.frontend.tracer.callers import current_line
 from paddle_pp_passes.frontend.tracer.failures import Refusal
 from paddle_pp_passes.ir import builder, ops, own_gradient
 from paddle_pp_passes.ir.values import Operation, Value, is_float, value_id
+from paddle_pp_passes.paddle_internals.patching import bound
 from paddle_pp_passes.paddle_internals.private import _C_ops, pir
 
 _ASSIGN_OUT = _C_ops.assign_out_
@@ -204,10 +205,5 @@ def current() -> Journal:
     return _CURRENT.get()
 
 
-@contextmanager
-def keeping(*, training: bool) -> Iterator[Journal]:
-    token = _CURRENT.set(Journal(training))
-    try:
-        yield _CURRENT.get()
-    finally:
-        _CURRENT.reset(token)
+def keeping(*, training: bool) -> AbstractContextManager[None]:
+    return bound(_CURRENT, Journal(training))

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from paddle_pp_passes.errors import PeerError
 from paddle_pp_passes.paddle_internals.gloo_timeout import lift_timeout
+from paddle_pp_passes.paddle_internals.patching import entries
 from paddle_pp_passes.paddle_internals.private import core, libpaddle
 from paddle_pp_passes.runtime.launch.rank_process import launched_rank, launched_world_size
 from paddle_pp_passes.runtime.transport import network
@@ -63,24 +62,12 @@ def global_store(timeout: float = _PADDLE_TIMEOUT) -> Any:
         if launched_rank() != 0:
             _wait_for_master(host, port, timeout)
         # Told of more ranks, it would wait for them with its port open on every interface.
-        with _environment(PADDLE_MASTER=f"{host}:{port}", PADDLE_TRAINERS_NUM="1"):
+        with entries(os.environ, {"PADDLE_MASTER": f"{host}:{port}", "PADDLE_TRAINERS_NUM": "1"}):
             _global_store = libpaddle.create_or_get_global_tcp_store()
         if is_new:
             network.confine(host, port)
             _wait_for_ranks(_global_store, f"{host}:{port}", timeout)
     return _global_store
-
-
-@contextlib.contextmanager
-def _environment(**variables: str) -> Iterator[None]:
-    earlier = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables.keys() - earlier.keys():
-            del os.environ[name]
-        os.environ.update(earlier)
 
 
 def _wait_for_master(host: str, port: int, timeout: float) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -27,7 +27,7 @@ from paddle_pp_passes.frontend.tracer.failures import Refusal
 from paddle_pp_passes.frontend.tracer.state import caches, heap, hooks
 from paddle_pp_passes.frontend.tracer.state.bytecode import names_in
 from paddle_pp_passes.frontend.tracer.state.heap import MISSING, Place, Snapshot, has_type
-from paddle_pp_passes.paddle_internals.patching import applied
+from paddle_pp_passes.paddle_internals.patching import applied, bound
 from paddle_pp_passes.paddle_internals.private import HookRemoveHelper, _convert_into_value
 
 _LAYER = paddle.nn.Layer
@@ -321,13 +321,8 @@ def current() -> Watch:
     return watch
 
 
-@contextmanager
-def paused() -> Iterator[None]:
-    token = hooks.CURRENT.set(None)
-    try:
-        yield
-    finally:
-        hooks.CURRENT.reset(token)
+def paused() -> AbstractContextManager[None]:
+    return bound(hooks.CURRENT, None)
 
 
 def _wrapped_by(item: Any) -> list[Any]:
