@@ -17,7 +17,6 @@ from paddle_pp_passes.paddle_internals.private import unique_name
 from paddle_pp_passes.runtime.transport.gloo_groups import global_store
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.strategy import tracing
-from paddle_pp_passes.strategy.agreement import failing_together, on_any_rank
 from paddle_pp_passes.strategy.compilation import ENGINE, compile_mode, on_cpu
 from paddle_pp_passes.strategy.core_plan import to_core_plan
 from paddle_pp_passes.strategy.gradient_hooks import refuse_late_registration
@@ -71,7 +70,7 @@ def is_ours(engine: Any) -> bool:
 @contextmanager
 def _compiling(engine: Any) -> Iterator[_Kept]:
     try:
-        with failing_together(_kept(engine).peers):
+        with _kept(engine).peers.failing_together():
             yield _kept(engine)
     except Error:
         paddle.disable_static()  # As the caller would have, after a compile that succeeds.
@@ -188,8 +187,8 @@ def _begin_step(engine: Any, session: Session, feeds: dict[str, Any]) -> list[di
         microbatches = [] if is_changed else session.cut(feeds)
     except Error as error:
         failure = error
-    if on_any_rank(kept.peers, is_changed or failure is not None):
-        with failing_together(kept.peers):
+    if kept.peers.on_any_rank(is_changed or failure is not None):
+        with kept.peers.failing_together():
             if failure:
                 raise failure
         raise _Changed(
@@ -208,7 +207,7 @@ def _call(original: _Original, model: Any, *args: Any) -> Any:
     engine, kept = model._engine, _kept(model._engine)
     try:
         kept.weights.place_written(kept.peers, engine._place)
-        if on_any_rank(kept.peers, not sessions_of(engine)[model._mode].is_current()):
+        if kept.peers.on_any_rank(not sessions_of(engine)[model._mode].is_current()):
             _refuse_another_compile(engine, kept)
             engine._prepare_program(model._mode, init_parameters=False)
     finally:

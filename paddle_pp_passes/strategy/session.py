@@ -28,7 +28,6 @@ from paddle_pp_passes.runtime.executor import Executor, in_program_order
 from paddle_pp_passes.runtime.states import StateStore
 from paddle_pp_passes.runtime.step_inputs import Feeds
 from paddle_pp_passes.runtime.transport.peers import Peers
-from paddle_pp_passes.strategy.agreement import on_any_rank
 from paddle_pp_passes.strategy.compilation import Compiled
 from paddle_pp_passes.strategy.optimizer import EngineUpdate
 from paddle_pp_passes.strategy.tracing import Forward
@@ -137,7 +136,7 @@ class Session:
         squares = 0.0
         if self._store and SQUARES.name in self._store.states:
             squares = float(self._store.read(SQUARES.name))
-        step.is_finite = not on_any_rank(self._peers, not math.isfinite(squares))
+        step.is_finite = not self._peers.on_any_rank(not math.isfinite(squares))
         if not step.is_finite and self._update.scales_loss:
             # Paddle's update lowers the scale. It also lets momentum and decay move the weights.
             step.keep(self._updated)

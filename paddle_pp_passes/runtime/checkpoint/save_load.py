@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import json
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from paddle_pp_passes.errors import CheckpointError
 from paddle_pp_passes.frontend.model import Weight
@@ -21,9 +21,6 @@ from paddle_pp_passes.runtime.checkpoint.parts import Part
 from paddle_pp_passes.runtime.checkpoint.tensor_files import LazyArray
 from paddle_pp_passes.runtime.states import Held, StateStore, held_in
 from paddle_pp_passes.runtime.training_state import TrainingState
-from paddle_pp_passes.runtime.transport.peers import Peers
-
-_Result = TypeVar("_Result")
 
 
 def save(training: TrainingState, folder: Path, extra: Mapping[str, Any]) -> None:
@@ -36,20 +33,16 @@ def save(training: TrainingState, folder: Path, extra: Mapping[str, Any]) -> Non
     stored = _stored_weights(training)
     save_id = peers.gather(uuid.uuid4().hex[:12])[0]
 
-    def write() -> list[dict[str, Any]]:
-        own = (part for part in held if writers[repr(part)] == peers.rank)
-        arrays = {held[p][1].name: (p, _lazy(*held[p])) for p in own}
-        return [
-            each.model_dump() for each in files.write_parts(folder, save_id, peers.rank, arrays)
-        ]
-
-    def publish() -> None:
-        if peers.rank == 0:
-            files.publish(folder, _manifest(training, stored, parts, extra))
-
     try:
-        parts = [part for written in peers.gather(_on_all(peers, write)) for part in written]
-        _on_all(peers, publish)
+        with peers.failing_together(CheckpointError):
+            own = (part for part in held if writers[repr(part)] == peers.rank)
+            arrays = {held[p][1].name: (p, _lazy(*held[p])) for p in own}
+            written = files.write_parts(folder, save_id, peers.rank, arrays)
+        gathered = peers.gather([each.model_dump() for each in written])
+        with peers.failing_together(CheckpointError):
+            if peers.rank == 0:
+                parts = [part for theirs in gathered for part in theirs]
+                files.publish(folder, _manifest(training, stored, parts, extra))
     finally:
         if peers.rank == 0:
             files.remove_unused_parts(folder)
@@ -62,22 +55,19 @@ def load(training: TrainingState, folder: Path, *, weights_only: bool) -> dict[s
     wanted = {(key, slot) for pairs in offered for key, slot in pairs}
     ours = _stored_weights(training)
 
-    def to_park(checkpoint: Checkpoint) -> list[State]:
-        states = [] if weights_only else [each for _, each, _ in held]
-        return frozen.unwanted_slots(checkpoint, wanted, states)
-
-    def check() -> Checkpoint:
+    with training.peers.failing_together(CheckpointError):
         checkpoint = Checkpoint(folder)
         _check_model(checkpoint, ours)
         if not weights_only:
             _check_optimizer(checkpoint, training.unit.optimizer.name, wanted)
-        parked = (Part.of(each, rank) for each in to_park(checkpoint))
+        states = [] if weights_only else [each for _, each, _ in held]
+        to_park = frozen.unwanted_slots(checkpoint, wanted, states)
+        parked = (Part.of(each, rank) for each in to_park)
         for part in (*(part for *_, part in held), *parked):
             if part[:2] in checkpoint.tensors:
                 checkpoint.check_part(part)
-        return checkpoint
 
-    def read() -> None:
+    with training.peers.failing_together(CheckpointError):
         updated = _updated_weights(checkpoint)
         for store, each, part in held:
             if part[:2] in checkpoint.tensors:
@@ -87,10 +77,8 @@ def load(training: TrainingState, folder: Path, *, weights_only: bool) -> dict[s
             else:  # Its weight had not been trained yet.
                 store.fill(each.name, each.fill)
         if not weights_only:
-            training.parked = frozen.parked_store(checkpoint, to_park(checkpoint), rank)
+            training.parked = frozen.parked_store(checkpoint, to_park, rank)
 
-    checkpoint = _on_all(training.peers, check)
-    _on_all(training.peers, read)
     manifest = checkpoint.manifest
     training.refresh_working_copies()
     training.has_new_slots = True
@@ -216,15 +204,3 @@ def _check_optimizer(
             f"{checkpoint.folder} is from another optimizer: {theirs}, not {name}; "
             "load its weights alone with weights_only=True"
         )
-
-
-def _on_all(peers: Peers, work: Callable[[], _Result]) -> _Result:
-    """Run `work`, and raise on every rank the first error that any of them met."""
-    try:
-        result = work()
-    except CheckpointError as error:
-        peers.gather(str(error))
-        raise
-    if failures := [message for message in peers.gather(None) if message]:
-        raise CheckpointError(failures[0])
-    return result

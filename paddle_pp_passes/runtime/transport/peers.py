@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from paddle_pp_passes.errors import ConfigError
+from paddle_pp_passes import errors
 from paddle_pp_passes.ir.distributed.topology import Ring
 from paddle_pp_passes.runtime.launch.rank_process import launched_rank, launched_world_size
 from paddle_pp_passes.runtime.transport.gloo import GlooTransport
@@ -42,13 +43,30 @@ class Peers:
         if self.size > 1:
             self.transport.broadcast(self._ring, array, source)()
 
+    def on_any_rank(self, is_so: bool) -> bool:
+        return (
+            is_so if self.size == 1 else bool(self.start_all_gather(np.array([is_so + 0]))().any())
+        )
+
+    @contextmanager
+    def failing_together(self, kind: type[errors.Error] = errors.Error) -> Iterator[None]:
+        """If the block raises such an error on any rank, it does on all."""
+        try:
+            yield
+        except kind as error:
+            self.gather([type(error).__name__, str(error)])
+            raise
+        for rank, theirs in enumerate(self.gather(None)):
+            if theirs:
+                raise getattr(errors, theirs[0], kind)(f"on rank {rank}: {theirs[1]}")
+
     def check_agreement(self, settings: Mapping[str, Any]) -> None:
         """Raise on every process if their settings differ."""
         first, *others = self.gather(settings)
         for rank, theirs in enumerate(others, 1):
             for name in first | theirs:
                 if first.get(name) != theirs.get(name):
-                    raise ConfigError(
+                    raise errors.ConfigError(
                         f"ranks 0 and {rank} were started with different configs: {name} is "
                         f"{first.get(name)!r} on one and {theirs.get(name)!r} on the other"
                     )
