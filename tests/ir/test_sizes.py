@@ -139,3 +139,10 @@ def test_a_product_of_sizes_divides_by_each_of_them(factors):
     assert quotient(whole, first) == math.prod(others)
     assert first == 1 or quotient(whole + 1, first) is None
     assert formulas.evaluation({"x": (5, 7)}, None)(whole) == np.prod(np.dot(factors, [5, 7, 1]))
+
+
+@pytest.mark.parametrize("cut", [lambda x, n: paddle.arange(n), lambda x, n: x[:n:2]])
+def test_two_sizes_that_follow_from_other_data_are_not_equal(cut):
+    traced = Traced(lambda x: [cut(x, (x > bound).astype("int64").sum()) for bound in (0, 1)])
+    first, second = (traced.sizes(each)[0] for each in traced.result)
+    assert first != second

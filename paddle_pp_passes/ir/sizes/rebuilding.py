@@ -45,6 +45,8 @@ def size_of(sizes: KnownSizes, op: Operation, slot: int, axis: int) -> Size | No
     declared, trials = result_slots(op)[slot].shape[axis], [each[: len(free)] for each in _TRIALS]
     try:
         found = [function(*trial) for trial in trials]
+    except _FromData:  # No formula, which would be that of every op like it.
+        return None
     except ValueError:
         return derive(function, *free) if declared < 0 else declared
     options: dict[tuple[int, ...], Size] = {(declared, declared): declared} | dict(
@@ -52,6 +54,10 @@ def size_of(sizes: KnownSizes, op: Operation, slot: int, axis: int) -> Size | No
     )
     # Most axes have the declared size, or one of the operands'.
     return options.get(tuple(found), derive(function, *free))
+
+
+class _FromData(ValueError):
+    """Paddle leaves the size free even for fixed shapes."""
 
 
 class _Placeholder(NamedTuple):
@@ -73,6 +79,7 @@ class _ResultAxis:
         with suppress(IndexError):
             if (size := _shapes(self.op_name, self.arguments, sizes)[self.slot][self.axis]) >= 0:
                 return size
+            raise _FromData
         raise ValueError(f"Paddle does not know the shape that {self.op_name} gives")
 
 
