@@ -73,7 +73,7 @@ def is_random(unit: Unit) -> bool:
 
 def refuse_randomness(unit: Unit) -> None:
     """For a unit that was compiled `without_randomness`."""
-    for op in (inner for outer in ops.ops_of(unit.program) for inner in ops.nested_ops(outer)):
+    for op in ops.deep_ops(unit.program):
         is_disarmed = ops.short_name(op).rstrip("_") in _DISARMED
         if not op.num_regions() and ops.is_random(op) and not is_disarmed:
             raise ConfigError(

@@ -107,7 +107,7 @@ def _refuse_diverging_writes(unit: Unit) -> None:
 
 
 def _refuse_lazy_updates(unit: Unit) -> None:
-    for op in (inner for outer in ops.ops_of(unit.program) for inner in ops.nested_ops(outer)):
+    for op in ops.deep_ops(unit.program):
         if op.name() == "pd_op.embedding" and op.attrs()["sparse"]:
             key = ops.state_name(op.operand_source(1).get_defining_op() or op)
             if key and unit.optimizer.skips_absent_rows(key):

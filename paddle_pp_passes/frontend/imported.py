@@ -22,18 +22,6 @@ from paddle_pp_passes.ir.values import (
 from paddle_pp_passes.paddle_internals.private import _C_ops, _pir_ops
 
 
-def state_of(value: Value) -> str | None:
-    """The name of `value`, if it is a tensor that lives from step to step."""
-    producer = value.get_defining_op()
-    if producer is None:
-        return str(value.name) if value.persistable else None
-    return ops.state_name(producer)
-
-
-def is_gradient_op(op: Operation) -> bool:
-    return str(op.name()).rstrip("_").endswith("_grad")
-
-
 def updated_weight(op: Operation) -> str | None:
     """The trained parameter that `op` overwrites."""
     for value in ops.mutated(op):
@@ -49,7 +37,7 @@ def overwritten_states(some_ops: Iterable[Operation]) -> set[str]:
     some_ops = list(some_ops)
     roots = ops.alias_roots(some_ops)
     changed = (roots.get(value_id(value), value) for op in some_ops for value in ops.mutated(op))
-    return {name for value in changed if (name := state_of(value))}
+    return {name for value in changed if (name := ops.state_of(value))}
 
 
 def batch_values(all_ops: Iterable[Operation]) -> set[ValueId]:

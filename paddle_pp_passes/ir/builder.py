@@ -200,8 +200,8 @@ def redirect(op: Operation, replacements: Mapping[ValueId, Value]) -> None:
 
 def disconnect(program: Program) -> None:
     """Make an invalid program safe to free: Paddle aborts if a result outlives its op."""
-    for op in ops.ops_of(program):
-        for operand in (operand for inner in ops.nested_ops(op) for operand in inner.operands()):
+    for op in ops.deep_ops(program):
+        for operand in op.operands():
             operand.set_source(pir.fake_value())
 
 

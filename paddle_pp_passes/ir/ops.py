@@ -72,6 +72,11 @@ def nested_ops(op: Operation) -> Iterator[Operation]:
                 yield from nested_ops(inner)
 
 
+def deep_ops(program: Program) -> list[Operation]:
+    """`ops_of`, with those inside regions."""
+    return [inner for op in ops_of(program) for inner in nested_ops(op)]
+
+
 def inputs(op: Operation) -> list[Value]:
     """The values that `op` uses, including those that its regions take from outside."""
     values = pir.get_used_external_value(op) if op.num_regions() else op.operands_source()
@@ -134,6 +139,10 @@ def mutated(op: Operation) -> list[Value]:
     return [value for value in inputs(op) if value_id(value) in written_ids]
 
 
+def is_overwritten(value: Value) -> bool:
+    return any(value.is_same(each) for user in value.all_used_ops() for each in mutated(user))
+
+
 def alias_roots(ops: Iterable[Operation]) -> dict[ValueId, Value]:
     """For each result of an in-place op, the first value that lived in its buffer."""
     roots: dict[ValueId, Value] = {}
@@ -184,6 +193,14 @@ def state_name(op: Operation) -> str | None:
     if name == "pd_op.data" and op.result(0).persistable:
         return str(op.str_attr("name"))
     return None
+
+
+def state_of(value: Value) -> str | None:
+    """The name of `value`, if it is a tensor that lives from step to step."""
+    producer = value.get_defining_op()
+    if producer is None:
+        return str(value.name) if value.persistable else None
+    return state_name(producer)
 
 
 def feed_name(op: Operation) -> str | None:

@@ -72,7 +72,7 @@ def rule_of(op: Operation) -> Rule:
 
 
 def all_in(program: Program) -> list[Operation]:
-    return [inner for op in ops.ops_of(program) for inner in ops.nested_ops(op) if is_rule(inner)]
+    return list(filter(is_rule, ops.deep_ops(program)))
 
 
 def remove_all(program: Program) -> None:

@@ -69,10 +69,8 @@ def tensor_inputs(op: Operation) -> list[Value]:
 
 
 def _unpacked(value: Value) -> list[Value]:
-    producer = value.get_defining_op() if value.is_combine() else None
-    if producer is None or producer.name() != ops.COMBINE:
-        return [value]
-    return ops.inputs(producer)
+    is_packed = value.is_combine() and ops.is_packed(value)
+    return ops.inputs(value.get_defining_op()) if is_packed else [value]
 
 
 def readers(value: Value) -> list[Operation]:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
 from paddle_pp_passes.errors import RunError
 from paddle_pp_passes.ir import labels, ops
 from paddle_pp_passes.ir.step.plan import Job, RankPlan
 from paddle_pp_passes.ir.unit import Unit
-from paddle_pp_passes.ir.values import Operation, Program
+from paddle_pp_passes.ir.values import Operation
 
 # Paddle's error quotes the op's call stack, which equal layers share. So each gets a number too.
 _TAG = "paddle-pp op "
@@ -20,7 +19,7 @@ _LATE_CUDA_ERROR = re.compile(r"CUDA error\(7\d\d\)")
 def tag_ops(plan: RankPlan) -> None:
     """Before the plan gets its executors."""
     for subprogram in plan.programs.values():
-        for index, op in enumerate(_all_ops(subprogram.program)):
+        for index, op in enumerate(ops.deep_ops(subprogram.program)):
             stack = op.callstack if op.has_attr("op_callstack") else []
             op.callstack = [*stack, f"  {_TAG}{index}"]
 
@@ -33,7 +32,7 @@ def op_failure(
         where += f", {place_of(job)}"
         # A region quotes its own number too, which is below those of the ops that it holds.
         if numbers := re.findall(rf"{_TAG}(\d+)", str(error)):
-            all_ops = list(_all_ops(plan.programs[job.program].program))
+            all_ops = ops.deep_ops(plan.programs[job.program].program)
             where += f", {locate(all_ops[max(map(int, numbers))], unit)}"
     text = f"an op failed {where}: {_summary(str(error))}"
     if _LATE_CUDA_ERROR.search(text):
@@ -52,17 +51,10 @@ def place_of(job: Job) -> str:
 def locate(op: Operation, unit: Unit) -> str:
     """`op`, its layer and the model's line. A backward op has the line of its forward op."""
     layer, origin = labels.layer(op), labels.origin(op)
-    kin = (
-        each
-        for each in _all_ops(unit.program)
-        if origin is not None and labels.origin(each) == origin
-    )
+    all_ops = [] if origin is None else ops.deep_ops(unit.program)
+    kin = (each for each in all_ops if labels.origin(each) == origin)
     lines = (ops.describe(each).removeprefix(each.name()) for each in (op, *kin))
     return f"in {f'layer {layer}, ' if layer else ''}{op.name()}{next(filter(None, lines), '')}"
-
-
-def _all_ops(program: Program) -> Iterator[Operation]:
-    return (op for top in ops.ops_of(program) for op in ops.nested_ops(top))
 
 
 def _summary(message: str) -> str:

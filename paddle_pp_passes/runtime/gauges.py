@@ -12,6 +12,7 @@ from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.ir.split import SubProgram, tensor_inputs
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.step.plan import Job, RankPlan
+from paddle_pp_passes.ir.traits import traits_of
 from paddle_pp_passes.ir.values import Operation, Value, dtype_name, is_tensor, users, value_id
 from paddle_pp_passes.paddle_internals.private import _C_ops
 
@@ -102,5 +103,4 @@ def _is_set(value: Value) -> bool:
     op = value.get_defining_op()
     if op.name() in ops.UNPACKING:
         return _is_set(op.operand_source(0))
-    is_gradient = op.name().removesuffix("_").endswith("_grad")
-    return is_gradient or value.is_same(op.result(0))
+    return traits_of(op).is_grad or value.is_same(op.result(0))

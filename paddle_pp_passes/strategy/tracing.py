@@ -129,7 +129,7 @@ def _patches() -> Iterator[Patch]:
 
 def _refuse_tensor_tests(program: Program) -> None:
     """Paddle gives a region no mesh, so that every rank would run it."""
-    for op in (inner for outer in ops.ops_of(program) for inner in ops.nested_ops(outer)):
+    for op in ops.deep_ops(program):
         if op.num_regions() and not own_gradient.is_rule(op):
             raise CompileError(
                 f"{ops.describe(op)} depends on a tensor's value, and Paddle's engine cannot "

@@ -106,10 +106,7 @@ class Constants:
             is_uneven = isinstance(found, Triangle) and found.lower != found.upper
             # An axis of one element is repeated when it is broadcast.
             is_lost = is_uneven and (value.ndim < 2 or 1 in value.shape[-2:])
-            is_overwritten = any(
-                value.is_same(each) for user in value.all_used_ops() for each in ops.mutated(user)
-            )
-            self._known[key] = None if is_lost or is_overwritten else found
+            self._known[key] = None if is_lost or ops.is_overwritten(value) else found
         return self._known[key]
 
     def _evaluate(self, op: Operation, result: Value, depth: int) -> Contents:

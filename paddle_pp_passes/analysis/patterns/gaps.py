@@ -20,7 +20,7 @@ def least_gap(value: Value, constants: Constants) -> float:
     if constants.number(value) is not None:
         return math.inf
     op = value.get_defining_op()
-    if op is None or any(v.is_same(value) for u in value.all_used_ops() for v in ops.mutated(u)):
+    if op is None or ops.is_overwritten(value):
         return 0.0
     name, operands = ops.short_name(op), op.operands_source()
     if name in _KEEP_VALUES:

@@ -60,8 +60,7 @@ def capability_of(unit: Unit) -> float:
 
 def _limited_ops(unit: Unit) -> list[Operation]:
     programs = (each.program for plan in unit.plans.values() for each in plan.programs.values())
-    outer = (op for program in programs for op in ops.ops_of(program))
-    return [op for each in outer for op in ops.nested_ops(each) if op.name() in _NAMES]
+    return [op for program in programs for op in ops.deep_ops(program) if op.name() in _NAMES]
 
 
 def _problem(op: Operation, launch: Launch) -> str | None:

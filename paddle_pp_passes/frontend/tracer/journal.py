@@ -107,7 +107,7 @@ class Journal:
 
     def state_of(self, handle: Value) -> Value | None:
         """The parameter or buffer that `handle` is, whatever was written to it."""
-        if id(handle) not in self._states and is_state(handle):
+        if id(handle) not in self._states and ops.state_of(handle):
             self._states[id(handle)] = handle, handle._clone()
         return self._states[id(handle)][1] if id(handle) in self._states else None
 
@@ -191,11 +191,6 @@ class Journal:
             self._regions.pop()
             for change in changes.values():
                 change.handle.value_assign(change.before)
-
-
-def is_state(value: Value) -> bool:
-    producer = value.get_defining_op()
-    return producer is not None and ops.state_name(producer) is not None
 
 
 _CURRENT: ContextVar[Journal] = ContextVar("journal")

@@ -15,7 +15,7 @@ from typing import Any
 import paddle
 
 from paddle_pp_passes.frontend.tracer.failures import Refusal
-from paddle_pp_passes.frontend.tracer.journal import Journal, Write, is_state
+from paddle_pp_passes.frontend.tracer.journal import Journal, Write
 from paddle_pp_passes.frontend.tracer.numbers import shape_of
 from paddle_pp_passes.ir import builder, ops, own_gradient
 from paddle_pp_passes.ir.labels import Label
@@ -206,7 +206,7 @@ class _Block:
     def _note(self, target: _Tensor, data: Value | None, line: str) -> None:
         self._add(target.memory, _Event(target.path, data, line))
         for other in self._may_share[target.memory] - {target.memory}:
-            if other in self._tensors and is_state(self._firsts[other]):
+            if other in self._tensors and ops.state_of(self._firsts[other]):
                 raise _unsure(_Event((), None, line))
             self._add(other, _Event((), None, line))
 
@@ -219,7 +219,7 @@ class _Block:
     def _write_back(self, memory: ValueId, write: Write, producer: Operation | None) -> None:
         """A parameter or a buffer keeps what was written to a view of it."""
         state = self._firsts[memory]
-        if is_state(state) and len(self._tensors.maps) == 1:
+        if ops.state_of(state) and len(self._tensors.maps) == 1:
             with builder.inserting(Label(), after=producer), paddle.no_grad():
                 _ASSIGN_OUT(self._contents(memory), state._clone())
 
@@ -241,7 +241,7 @@ class _Block:
         known = self._refreshed.get(key, value)
         tensor = self._of(known)
         version = self._version(tensor.memory)
-        if tensor.version == version or (is_state(value) and value.stop_gradient):
+        if tensor.version == version or (ops.state_of(value) and value.stop_gradient):
             self._tensors[value_id(known)] = replace(tensor, version=version)
             return known
         with builder.inserting(Label(), before=reader), paddle.no_grad():

@@ -38,12 +38,10 @@ def feed() -> Value:
 
 def constant_buffers(program: Program, keys: Collection[str]) -> set[str]:
     """Those of the model's buffers that `program` does not overwrite."""
-    found = set(keys)
-    for name, value in ops.scope_names(program).states:
-        readers = value.all_used_ops() if name in found else ()
-        if any(value.is_same(each) for op in readers for each in ops.mutated(op)):
-            found.remove(name)
-    return found
+    states = ops.scope_names(program).states
+    return set(keys) - {
+        name for name, value in states if name in keys and ops.is_overwritten(value)
+    }
 
 
 def counter(count: Value, buffers: Collection[str]) -> Counter:

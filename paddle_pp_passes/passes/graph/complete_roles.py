@@ -9,6 +9,7 @@ from paddle_pp_passes.frontend import imported
 from paddle_pp_passes.ir import labels, ops
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.split import is_copied_to_users, tensor_inputs
+from paddle_pp_passes.ir.traits import traits_of
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, users, value_id
 from paddle_pp_passes.passes.base import Pass, register_pass
@@ -61,7 +62,7 @@ def _label_training_program(all_ops: Sequence[Operation]) -> None:
         )
         if imported.updated_weight(op):
             roles[op.id()] = Role.OPTIMIZE
-        elif imported.is_gradient_op(op):
+        elif traits_of(op).is_grad:
             roles[op.id()] = Role.BACKWARD
         elif before & {Role.BACKWARD, Role.OPTIMIZE}:
             sums_terms = op.name() == "pd_op.add_n" and before == {Role.BACKWARD}

@@ -134,7 +134,7 @@ def _terms(all_ops: Sequence[Operation]) -> list[Value]:
             continue
         for value in tensor_inputs(op):
             producer = value.get_defining_op()
-            is_state = imported.state_of(roots.get(value_id(value), value))
+            is_state = ops.state_of(roots.get(value_id(value), value))
             if is_state or producer is None or ops.is_source(producer) or _optimizes(producer):
                 continue
             if labels.role(producer) is Role.BACKWARD or value_id(value) in per_batch:

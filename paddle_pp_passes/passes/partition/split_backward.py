@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import ClassVar
 
-from paddle_pp_passes.frontend import imported
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.labels import Label, Role
@@ -41,7 +40,7 @@ class SplitBackward(Pass):
         deferred: set[int] = set()
         for op in reversed(backward):
             each = [_destination(value, op, destinations) for value in op.results()]
-            written = [imported.state_of(value) or _SHARED for value in ops.mutated(op)]
+            written = [ops.state_of(value) or _SHARED for value in ops.mutated(op)]
             if op.num_regions() or op.name() in collectives.TRANSFERS or labels.stays_out_of_w(op):
                 written.append(_SHARED)
             destinations[op.id()] = _merge([*each, *written])

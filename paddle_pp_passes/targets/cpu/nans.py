@@ -34,8 +34,7 @@ class KeepNaNs(Pass):
 
     def run(self, unit: Unit) -> None:
         constants = Constants()
-        all_ops = (inner for op in ops.ops_of(unit.program) for inner in ops.nested_ops(op))
-        for op in [each for each in all_ops if loses_nans(each, constants)]:
+        for op in [each for each in ops.deep_ops(unit.program) if loses_nans(each, constants)]:
             insert = partial(_with_nans, op)
             replace_ops(Replacement(op, insert, op.results()))
             op.erase()
