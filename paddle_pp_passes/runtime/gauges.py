@@ -36,11 +36,8 @@ class GaugedPlan:
     def __init__(self, plan: RankPlan) -> None:
         self.gauges: dict[str, list[Gauge]] = {}
         """By program."""
-        programs = {
-            name: replace(each, program=each.program.clone())
-            for name, each in plan.programs.items()
-        }
-        places = Places(replace(plan, programs=programs))
+        plan = plan.cloned()
+        programs, places = dict(plan.programs), Places(plan)
         for name in dict.fromkeys(job.program for job in plan.jobs if _is_gauged(job)):
             self.gauges[name] = _insert_gauges(name, programs[name], places)
             results = self._results(name)

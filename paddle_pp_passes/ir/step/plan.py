@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.distributed import collectives
@@ -57,6 +57,13 @@ class RankPlan:
     @property
     def states(self) -> frozenset[str]:
         return frozenset().union(*(subprogram.states for subprogram in self.programs.values()))
+
+    def cloned(self) -> RankPlan:
+        """With programs of its own, to be changed."""
+        programs = self.programs.items()
+        return replace(
+            self, programs={n: replace(p, program=p.program.clone()) for n, p in programs}
+        )
 
     def receives(self) -> Counter[int]:
         """How many messages arrive on each ring in one step."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from paddle_pp_passes.analysis.places import Places
@@ -18,16 +17,15 @@ def placed(plan: RankPlan, place: Any) -> RankPlan:
     The executor trusts an argument that is declared to be on the device, and moves any other
     there with a blocking copy. So a value in host memory enters as a `data` op instead.
     """
-    here, host_variables, programs = builder.as_any_place(place), Places(plan).host_variables, {}
-    for name, subprogram in plan.programs.items():
-        program = subprogram.program.clone()
-        for variable, value in ops.arguments_of(program).items():
+    here, host_variables = builder.as_any_place(place), Places(plan).host_variables
+    plan = plan.cloned()
+    for subprogram in plan.programs.values():
+        for variable, value in ops.arguments_of(subprogram.program).items():
             if variable in host_variables and variable in subprogram.inputs:
-                _take_from_host(program, variable, value)
+                _take_from_host(subprogram.program, variable, value)
             else:
                 value.place_attr = here
-        programs[name] = replace(subprogram, program=program)
-    return replace(plan, programs=programs)
+    return plan
 
 
 def _take_from_host(program: Program, name: str, argument: Value) -> None:

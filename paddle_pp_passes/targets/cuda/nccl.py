@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import paddle
 
@@ -37,7 +36,7 @@ def warm_up(plan: RankPlan, *, links: bool = True, algorithms: bool = False) -> 
     """
     uses: dict[tuple[object, ...], Operation] = {}
     for subprogram in plan.programs.values():
-        for op in (op for top in ops.ops_of(subprogram.program) for op in ops.nested_ops(top)):
+        for op in ops.deep_ops(subprogram.program):
             row = collectives.collective(op.name())
             if row.repeat and (algorithms or row.connects_pairs):
                 uses[(collectives.ring_id(op), *_algorithm_key(op))] = op
@@ -82,8 +81,8 @@ def _algorithm_key(op: Operation) -> tuple[str, int, str, int]:
 
 def bound(plan: RankPlan, ids: Mapping[int, int]) -> RankPlan:
     """A copy of `plan` for this process's communicators."""
-    programs = {name: subprogram.program.clone() for name, subprogram in plan.programs.items()}
-    all_ops = [op for p in programs.values() for top in ops.ops_of(p) for op in ops.nested_ops(top)]
+    plan = plan.cloned()
+    all_ops = [op for each in plan.programs.values() for op in ops.deep_ops(each.program)]
     # A stream stays with the first communicator that uses it, so it needs a new name too.
     renamed = {}
     for op in (op for op in all_ops if op.has_attr("ring_id")):
@@ -93,11 +92,7 @@ def bound(plan: RankPlan, ids: Mapping[int, int]) -> RankPlan:
     for op in all_ops:
         if stream := streams.stream(op):
             streams.set_stream(op, renamed.get(stream, stream))
-    subprograms = {
-        name: replace(subprogram, program=programs[name])
-        for name, subprogram in plan.programs.items()
-    }
-    return replace(plan, programs=subprograms)
+    return plan
 
 
 def queues_needed(plan: RankPlan) -> int:
