@@ -70,11 +70,16 @@ def isolate_mutations(program: Program, *, may_fill_slots: bool = True) -> None:
 def _copy_einsum_operands(op: Operation, label: Label) -> None:
     """Its results may be its operands' very buffers, which the executor would go on to reuse."""
     operands = ops.inputs(op.operand_source(0).get_defining_op())
+    copies = [_copy_before(op, value, label) for value in operands]
     with builder.inserting(label, before=op):
-        copies = [builder.copy(value) for value in operands]
-        for copy, value in zip(copies, operands, strict=True):
-            copy.stop_gradient = value.stop_gradient
         op.operand(0).set_source(builder.pack(copies))
+
+
+def _copy_before(op: Operation, value: Value, label: Label) -> Value:
+    with builder.inserting(label, before=op):
+        copy = builder.copy(value)
+    copy.stop_gradient = value.stop_gradient
+    return copy
 
 
 def _copy_shared_yields(op: Operation) -> None:
@@ -84,10 +89,7 @@ def _copy_shared_yields(op: Operation) -> None:
         own = {value_id(value) for inner in block.ops for value in _own_results(inner)}
         for operand in (final := block.back()).operands():
             if is_tensor(value := operand.source()) and value_id(value) not in own:
-                with builder.placed(before=final):
-                    copy = builder.copy(value)
-                copy.stop_gradient = value.stop_gradient
-                operand.set_source(copy)
+                operand.set_source(_copy_before(final, value, Label()))
             own.discard(value_id(value))
 
 
@@ -100,18 +102,13 @@ def copy_loop_operands(op: Operation, label: Label) -> None:
     for inner in [each for each in ops.nested_ops(op) if each.name() == ops.WHILE]:
         for operand in inner.operands():
             if is_tensor(value := operand.source()):
-                with builder.inserting(label, before=inner):
-                    copy = builder.copy(value)
-                copy.stop_gradient = value.stop_gradient
-                operand.set_source(copy)
+                operand.set_source(_copy_before(inner, value, label))
 
 
 def _take_snapshot(value: Value, first_use: Operation, buffers: dict[ValueId, _Buffer]) -> Value:
     # Backward ops must see the buffer as this micro-batch did, so its readers get a snapshot.
     readers = users(value)
-    with builder.inserting(Label.of(first_use), before=first_use):
-        snapshot = paddle.assign(value)
-    snapshot.stop_gradient = value.stop_gradient
+    snapshot = _copy_before(first_use, value, Label.of(first_use))
     for reader in readers:
         ops.replace_input(reader, value, snapshot)
     buffers[value_id(snapshot)] = _Buffer(value, snapshot, snapshot, first_use)
@@ -122,9 +119,7 @@ def _overwrite_a_copy(op: Operation, target: Value) -> Value:
     """Point `op` at a copy of `target`; return the value that holds what `op` wrote."""
     is_assignment = op.name() == _ASSIGNMENT
     source = op.operand_source(0) if is_assignment else target
-    with builder.inserting(Label.of(op), before=op):
-        copy = paddle.assign(source)
-    copy.stop_gradient = source.stop_gradient
+    copy = _copy_before(op, source, Label.of(op))
     if is_assignment:
         op.result(0).replace_all_uses_with(copy)
         return copy

@@ -210,6 +210,17 @@ def drop_result(op: Operation, index: int) -> None:
     op.result(index).set_type(pir.fake_value().type())
 
 
+def split_off(op: Operation, moved: Sequence[int]) -> Operation:
+    """Move those results to a copy of `op`."""
+    with inserting(Label(), after=op):
+        twin = clone(op)
+    for index, value in enumerate(op.results()):
+        if index in moved:
+            value.replace_all_uses_with(twin.result(index))
+        drop_result(op if index in moved else twin, index)
+    return twin
+
+
 def retype(value: Value, dtype: str) -> None:
     value.set_type(_pir_type(TensorType(tuple(value.shape), dtype)))
 

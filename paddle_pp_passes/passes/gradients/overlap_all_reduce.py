@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.distributed import collectives, streams
-from paddle_pp_passes.ir.labels import Label, Role
+from paddle_pp_passes.ir.labels import Role
 from paddle_pp_passes.ir.split import tensor_inputs
 from paddle_pp_passes.ir.traits.work import is_product
 from paddle_pp_passes.ir.unit import Fact, Unit
@@ -98,7 +98,8 @@ def _weight_side(
     for op in window:
         operands = tuple(map(value_id, ops.inputs(op)))
         if op.id() in products:
-            found = _split_off(op, 1 - products[op.id()][1])
+            other = 1 - products[op.id()][1]
+            found = builder.split_off(op, [other]) if op.result(other).initialized() else None
         else:
             is_other_half = labels.job(op) is Kind.W and operands in inputs
             # Or it is the product that also accumulates the weight's gradient.
@@ -111,14 +112,3 @@ def _weight_side(
         elif not read.isdisjoint(map(value_id, ops.mutated(op))):
             return []  # They would read it too late.
     return late
-
-
-def _split_off(product: Operation, index: int) -> Operation | None:
-    if not product.result(index).initialized():
-        return None
-    with builder.inserting(Label(), after=product):
-        half = builder.clone(product)
-    product.result(index).replace_all_uses_with(half.result(index))
-    builder.drop_result(product, index)
-    builder.drop_result(half, 1 - index)
-    return half

@@ -47,7 +47,7 @@ class SplitBackward(Pass):
             if _SHARED not in (*each, *written):
                 deferred.add(op.id())
             elif any(each) and _can_split(op, from_weights):
-                twin = _split_off(op, [index for index, name in enumerate(each) if name])
+                twin = builder.split_off(op, [index for index, name in enumerate(each) if name])
                 Label(job=Kind.W).apply(twin)
         for op in backward:
             if op.name() in ops.UNPACKING:  # A vector cannot pass from one job to the next.
@@ -99,14 +99,3 @@ def _can_split(op: Operation, from_weights: set[ValueId]) -> bool:
         return False
     reads_weight = any(value_id(value) in from_weights for value in ops.inputs(op))
     return reads_weight and all(map(is_tensor, ops.outputs(op)))
-
-
-def _split_off(op: Operation, late_results: list[int]) -> Operation:
-    """Move those results to a copy of `op`."""
-    with builder.inserting(Label(), after=op):
-        twin = builder.clone(op)
-    for index, value in enumerate(op.results()):
-        if index in late_results:
-            value.replace_all_uses_with(twin.result(index))
-        builder.drop_result(op if index in late_results else twin, index)
-    return twin
