@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from paddle_pp_passes.training.config import load_config
-from paddle_pp_passes.training.memory import estimate_config_memory
+from paddle_pp_passes.training.memory import estimate_config
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 
@@ -20,7 +20,7 @@ def main(hardware: str = "a100") -> None:
     for file in sorted(CONFIGS.glob("*.yaml")):
         if file.stem.endswith("_base") or load_config(file).Global.device != "gpu":
             continue
-        report = estimate_config_memory(load_config(file, [f"Global.hardware={hardware}"]))
+        report = estimate_config(load_config(file, [f"Global.hardware={hardware}"])).memory
         rank = report.most_reserving
         sizes = rank.peak_bytes, *rank.added.values(), rank.reserved_bytes, report.memory_bytes
         print(f"| `{file.stem}` | {' | '.join(f'{n / 2**30:.1f}' for n in sizes)} |", flush=True)

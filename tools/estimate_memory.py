@@ -75,9 +75,9 @@ def main(argv: list[str] | None = None) -> int:
         job = _job(_parse(argv))
         require_quiet_paddle()
         from paddle_pp_passes.analysis.memory import judgement
-        from paddle_pp_passes.training.memory import estimate_config_memory
+        from paddle_pp_passes.training.memory import estimate_config
 
-        report = estimate_config_memory(job)
+        report = estimate_config(job).memory
         print(f"{report.peak_bytes / 2**20:.2f}")
         if report.fits is False:  # The tuner reads only the number, and stops at any other status.
             print(f"warning: {judgement(report)}", file=sys.stderr)

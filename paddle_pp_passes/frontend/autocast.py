@@ -16,13 +16,12 @@ import paddle.amp  # noqa: F401  Its function `auto_cast` hides the module of th
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.traits.table import current_name
-from paddle_pp_passes.ir.values import Program
+from paddle_pp_passes.ir.values import HALVES, Program
 from paddle_pp_passes.paddle_internals.patching import Patch
 from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.targets.base import Target
 
 _AMP: Any = sys.modules["paddle.amp.auto_cast"]
-_HALVES = ("float16", "bfloat16")
 
 _Scope = dict[str, Any] | None
 """The arguments of the innermost `auto_cast`."""
@@ -79,7 +78,7 @@ class _Core:
 
     def __init__(self, scopes: Scopes, dtype: str | None) -> None:
         self._scopes = scopes
-        self._amp_level = core.AmpLevel.O1 if dtype in _HALVES else core.AmpLevel.O0
+        self._amp_level = core.AmpLevel.O1 if dtype in HALVES else core.AmpLevel.O0
         self._amp_dtype, self._use_promote = dtype, True
 
     def __getattr__(self, name: str) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, IntEnum
 
 from paddle_pp_passes.ir.values import Operation
@@ -69,15 +69,6 @@ def keeps_precision(op: Operation) -> bool:
     return bool(op.has_attr("pp_keeps_precision"))
 
 
-def keep_out_of_w(op: Operation) -> None:
-    """Have a split backward run `op` in I, even if only a weight's gradient needs it."""
-    op.set_bool_attr("pp_early", True)
-
-
-def stays_out_of_w(op: Operation) -> bool:
-    return bool(op.has_attr("pp_early"))
-
-
 def set_runs(op: Operation, count: int) -> None:
     """In a program that is only for an estimate: `op` stands for this many like it."""
     op.set_int_attr("pp_runs", count)
@@ -88,7 +79,7 @@ def runs(op: Operation) -> int:
 
 
 class Mark(Enum):
-    """What tensor and expert parallelism tell later passes about an op."""
+    """What a pass tells later ones about an op."""
 
     FEEDS_PRODUCTS = "pp_feeds_products"
     """It hands a value over to products only, so the value can travel in their dtype."""
@@ -97,6 +88,8 @@ class Mark(Enum):
     ROWS_LEAVE = "pp_rows_leave"
     ROWS_RETURN = "pp_rows_return"
     """From the first to the second, a rank works on its peers' rows, and no stage may end."""
+    EARLY = "pp_early"
+    """A split backward runs it in I, even if only a weight's gradient needs it."""
 
 
 def mark(op: Operation, kind: Mark) -> None:
@@ -109,9 +102,9 @@ def has_mark(op: Operation, kind: Mark) -> bool:
 
 def copy_notes(old: Operation, new: Operation) -> None:
     """For an op that takes the place of `old`."""
-    for note in ("pp_early", *(kind.value for kind in Mark)):
-        if old.has_attr(note):
-            new.set_bool_attr(note, True)
+    for kind in Mark:
+        if has_mark(old, kind):
+            mark(new, kind)
 
 
 def is_within(name: str, ancestor: str) -> bool:
@@ -133,9 +126,6 @@ class Label:
     def of(cls, op: Operation) -> Label:
         own_job = job(op) if op.has_attr("pp_job") else None
         return cls(role(op), stage(op), own_job, layer(op), origin(op), keeps_precision(op))
-
-    def in_job(self, kind: Kind) -> Label:
-        return replace(self, job=kind)
 
     def apply(self, op: Operation) -> None:
         if self.role is not None:

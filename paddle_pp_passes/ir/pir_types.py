@@ -108,7 +108,6 @@ class Operand(Protocol):
 
 
 class Operation(Protocol):
-    op_role: int
     callstack: list[str]
     dist_attr: Any
 

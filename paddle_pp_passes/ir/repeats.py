@@ -56,14 +56,8 @@ class Repeats:
 
     def spread_keys(self, table: Mapping[str, _Item]) -> dict[str, _Item]:
         """`table`, with a template's entries also under the names of its copies."""
-        return {
-            name: table[original]
-            for name, original in self.spread(
-                zip(table, table, strict=True),
-                lambda pair: pair[0],
-                lambda pair, rename: (rename(pair[0]), pair[1]),
-            )
-        }
+        pairs = table.items()
+        return dict(self.spread(pairs, lambda p: p[0], lambda p, rename: (rename(p[0]), p[1])))
 
     def spread_names(self, names: Iterable[str]) -> Iterator[str]:
         return self.spread(names, lambda name: name, lambda name, rename: rename(name))

@@ -111,15 +111,11 @@ def _label(job: Action | str) -> str:
 def _draw_memory(axes: Axes, timeline: Timeline, scale: float, length: float) -> None:
     zero, ranks = timeline.start, len(timeline.memory)
     highest = max((level for curve in timeline.memory for _, level in curve), default=0.0)
-    size, label = 1.0, "memory"
-    if timeline.memory_unit == "B":
-        size, unit = (2.0**30, "GiB") if highest >= 2**30 else (2.0**20, "MiB")
-        label = f"memory ({unit})"
     named = {round(k * (ranks - 1) / (_MOST_NAMED_CURVES - 1)) for k in range(_MOST_NAMED_CURVES)}
     for rank, curve in enumerate(timeline.memory):
         if curve:
             times = [*((time - zero) * scale for time, _ in curve), length]
-            levels = [level / size for _, level in (*curve, curve[-1])]
+            levels = [level for _, level in (*curve, curve[-1])]
             axes.step(
                 times,
                 levels,
@@ -131,8 +127,8 @@ def _draw_memory(axes: Axes, timeline: Timeline, scale: float, length: float) ->
     # A limit far above the curves would flatten them.
     for index, limit in enumerate(sorted({x for x in timeline.memory_limit if x <= 3 * highest})):
         name = None if index else "limit"
-        axes.axhline(limit / size, color="#b00020", linestyle="--", linewidth=0.9, label=name)
-    axes.set(ylabel=label, ylim=(0, None))
+        axes.axhline(limit, color="#b00020", linestyle="--", linewidth=0.9, label=name)
+    axes.set(ylabel="memory", ylim=(0, None))
     if any(timeline.memory):
         axes.legend(
             loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=7, labelspacing=0.2

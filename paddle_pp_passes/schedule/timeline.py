@@ -23,7 +23,7 @@ class Timeline:
 
     `unit` is "s", "ms" or "us", or empty for the unnamed unit of a cost model. `memory`, if given,
     has each rank's curve as (time, level from then on) pairs, and `memory_limit` each rank's
-    limit. `memory_unit` is "B" for bytes, or empty.
+    limit.
     """
 
     ranks: Sequence[Sequence[Span]]
@@ -31,7 +31,6 @@ class Timeline:
     unit: str = ""
     memory: Sequence[Sequence[tuple[float, float]]] = ()
     memory_limit: Sequence[float] = ()
-    memory_unit: str = ""
 
     @property
     def start(self) -> float:

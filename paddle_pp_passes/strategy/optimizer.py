@@ -16,7 +16,7 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_pp_passes.errors import ConfigError
-from paddle_pp_passes.frontend.optimizer_watch import SETTINGS, described
+from paddle_pp_passes.frontend.optimizer_watch import SETTINGS, described, groups_of
 from paddle_pp_passes.ir.values import TensorType, Value, type_of
 from paddle_pp_passes.paddle_internals.patching import around, entries
 from paddle_pp_passes.paddle_internals.private import pir_core
@@ -57,11 +57,10 @@ def _identity(parameter: Any) -> str:
 
 
 def _remember_groups(optimizer: Any) -> None:
-    if optimizer is None or not (groups := _inner(optimizer)._param_groups):
+    if optimizer is None or not _inner(optimizer)._param_groups:
         return
     own = vars(_inner(optimizer))
-    groups = groups if isinstance(groups[0], dict) else [{"params": groups}]
-    groups = own.setdefault(_GROUPS, _Groups(groups))
+    groups = own.setdefault(_GROUPS, _Groups(groups_of(_inner(optimizer))))
     own.setdefault(_NAMES, {_identity(each): each.name for g in groups for each in g["params"]})
 
 

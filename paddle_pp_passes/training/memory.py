@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paddle_pp_passes.analysis.memory import MemoryReport
 from paddle_pp_passes.compiler.estimate import Estimate, estimate_step
 from paddle_pp_passes.frontend import nested
 from paddle_pp_passes.garbage import without_collection
@@ -28,10 +27,6 @@ class Measurement(NamedTuple):
 @without_collection()
 def estimate_config(config: TrainingConfig) -> Estimate:
     return estimate_step(compiler_for(config))
-
-
-def estimate_config_memory(config: TrainingConfig) -> MemoryReport:
-    return estimate_config(config).memory
 
 
 def measure_config_memory(config: TrainingConfig) -> dict[int, Measurement]:

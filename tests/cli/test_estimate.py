@@ -15,7 +15,7 @@ from paddle_pp_passes.cli.main import app
 from paddle_pp_passes.errors import ConfigError, MemoryLimitError
 from paddle_pp_passes.report import memory as memory_report
 from paddle_pp_passes.training.config import load_config
-from paddle_pp_passes.training.memory import estimate_config_memory
+from paddle_pp_passes.training.memory import estimate_config
 from tests.support.hardware import gpu_with
 
 ROOT = Path(__file__).parents[2]
@@ -125,7 +125,7 @@ def test_paddles_auto_tuner_prunes_by_the_tool(monkeypatch):
             *("Distributed.dp_degree=2", "Distributed.sharding.sharding_degree=2"),
         ]
     )
-    mebibytes = estimate_config_memory(job).peak_bytes / 2**20
+    mebibytes = estimate_config(job).memory.peak_bytes / 2**20
     tuner = {
         "memory_estimation_tool": str(ROOT / "tools" / "estimate_memory.py"),
         "model_cfg": sizes | {"max_sequence_length": 512},

@@ -318,7 +318,7 @@ def test_the_model_is_compiled_whole_if_a_pass_treats_two_layers_differently(mon
     def run(self, unit):
         simplify(self, unit)
         own = (op for op in ops.ops_of(unit.program) if labels.layer(op) == "layers.2")
-        labels.keep_out_of_w(next(own))
+        labels.mark(next(own), labels.Mark.EARLY)
 
     monkeypatch.setattr(Simplify, "run", run)
     assert str(compiled(USERS["plain"][0], None).program).count("pp_early") == 1

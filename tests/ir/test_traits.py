@@ -11,7 +11,7 @@ from paddle import _C_ops, nn
 from paddle.base import framework
 
 from paddle_pp_passes.ir import builder, ops
-from paddle_pp_passes.ir.traits import Precision, host, traits_named
+from paddle_pp_passes.ir.traits import Precision, host, traits_named, traits_of
 from paddle_pp_passes.ir.traits.definitions import defined_names, definition
 from paddle_pp_passes.ir.traits.table import ENTRIES
 from paddle_pp_passes.ir.values import TensorType
@@ -75,7 +75,7 @@ def test_the_hosts_part_in_an_op(program):
     x, factor = tensor(-1, 4), tensor(1)
     scale = _C_ops.scale(x, factor, 0.0, True).get_defining_op()
     assert [value.is_same(factor) for value in host.host_operands(scale)] == [True]
-    assert (host.host_results(scale), host.drains(scale)) == ([], False)
+    assert (host.host_results(scale), traits_of(scale).drains) == ([], False)
     assert host.host_operands((x * factor).get_defining_op()) == []
 
     seed = tensor(1, dtype="int32")
@@ -85,7 +85,7 @@ def test_the_hosts_part_in_an_op(program):
 
     for on_host in (paddle.shape(x), paddle.numel(x)):
         assert host.host_results(on_host.get_defining_op())[0].is_same(on_host)
-    assert host.drains(paddle.nonzero(x).get_defining_op())
+    assert traits_of(paddle.nonzero(x).get_defining_op()).drains
 
 
 def test_a_random_op_is_repeatable_once_its_draw_is_given(program):

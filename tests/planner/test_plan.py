@@ -11,7 +11,7 @@ from paddle_pp_passes.errors import MemoryLimitError
 from paddle_pp_passes.planner.profile import Profile
 from paddle_pp_passes.planner.search import rank_layouts
 from paddle_pp_passes.training.config import load_config
-from paddle_pp_passes.training.memory import estimate_config_memory
+from paddle_pp_passes.training.memory import estimate_config
 from paddle_pp_passes.training.setup import build_setup
 from tests.support.commands import ROOT, run, tiny, train_here
 from tests.support.hardware import gpu_with
@@ -41,7 +41,7 @@ def test_the_winner_is_a_job_file_that_trains_on_the_same_curve(tmp_path):
     assert layouts == sorted(layouts, key=lambda each: each["step_seconds"])
     assert 0 < layouts[0]["bubble"] < 1
     assert "compiling dp 2" in result.errors
-    assert estimate_config_memory(load_config(file)).peak_bytes == layouts[0]["peak_bytes"]
+    assert estimate_config(load_config(file)).memory.peak_bytes == layouts[0]["peak_bytes"]
     planned = train_here(tmp_path / "planned", file)
     assert planned == pytest.approx(train_here(tmp_path / "given", *job), rel=1e-5)
     assert "--overwrite" in run(*arguments).errors
@@ -76,7 +76,7 @@ def test_with_no_limit_all_that_a_rank_reserves_fits_the_device(tmp_path):
     file = tmp_path / "best.yaml"
     (best,) = json.loads(planned("4.5GiB", "--output", file).output)["layouts"]
     assert best["reserved_bytes"] <= 0.95 * 4.5 * GIB
-    assert estimate_config_memory(load_config(file)).reserved_bytes == best["reserved_bytes"]
+    assert estimate_config(load_config(file)).memory.reserved_bytes == best["reserved_bytes"]
     assert "95% of NVIDIA A100" in planned("2GiB").errors
 
 

@@ -16,7 +16,7 @@ from paddle_pp_passes.targets.cpu.native import usage
 from paddle_pp_passes.training.config import load_config, update_config
 from paddle_pp_passes.training.data.batching import Arrangement
 from paddle_pp_passes.training.data.datasets import load_data
-from paddle_pp_passes.training.memory import estimate_config_memory
+from paddle_pp_passes.training.memory import estimate_config
 from paddle_pp_passes.training.setup import build_setup
 from paddle_pp_passes.training.trainer.feeding import feeder_for
 from tests.analysis.memory.probes import allocated_bytes, take_peak_bytes
@@ -165,7 +165,7 @@ def test_packed_epochs_resume_exactly_and_evaluate_the_same_conversations():
 def test_the_estimate_is_reached_by_full_rows_alone(monkeypatch):
     monkeypatch.setattr(usage, "LEAST_PARAMETERS", 0)
     config, data, feeder = started(*LLAMA, "Distributed.pp_degree=1")
-    (own,) = estimate_config_memory(config).ranks
+    (own,) = estimate_config(config).memory.ranks
 
     def growth(step):
         step()
@@ -183,7 +183,7 @@ def test_the_estimate_is_reached_by_full_rows_alone(monkeypatch):
 
 
 def test_a_memory_limit_is_met_for_full_rows_before_the_first_step():
-    limit = int(0.9 * estimate_config_memory(load_config("job.yaml")).peak_bytes)
+    limit = int(0.9 * estimate_config(load_config("job.yaml")).memory.peak_bytes)
     _, _, feeder = started(f"Distributed.pipeline.memory_limit={limit}")
     assert feeder.estimate_memory().peak_bytes <= limit
     with pytest.raises(MemoryLimitError):

@@ -12,7 +12,6 @@ from paddle_pp_passes.analysis.patterns.matching import (
     before_casts,
     content_readers,
     declare,
-    either_order,
     is_copy,
     made_by,
     only_reader,
@@ -248,7 +247,8 @@ def _maskings(op: Operation, constants: Constants) -> list[tuple[Value, Mask | N
     if name == "cast":
         return [(operands[0], None)] if is_copy(op) else []
     if name == "add":
-        return [(x, None if constants.number(y) == 0 else Mask(y)) for x, y in either_order(op)]
+        orders = operands, operands[::-1]
+        return [(x, None if constants.number(y) == 0 else Mask(y)) for x, y in orders]
     if name == "subtract":
         return [(operands[0], Mask(operands[1], -1.0))]
     if name == "masked_fill" and (mask := filling(operands[1], operands[2], True)):

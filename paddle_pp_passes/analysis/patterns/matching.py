@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.sizes import Sizes
@@ -90,12 +90,6 @@ def before_casts(value: Value) -> Value:
     while (op := value.get_defining_op()) is not None and is_copy(op):
         value = op.operand_source(0)
     return value
-
-
-def either_order(op: Operation) -> Iterator[tuple[Value, Value]]:
-    first, second = op.operands_source()
-    yield first, second
-    yield second, first
 
 
 def integers(value: Value) -> list[int | None]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from paddle_pp_passes.ir.traits.call import ShapeOf
 from paddle_pp_passes.ir.values import HALVES, Operation, TensorType, dtype_name, is_tensor
+from paddle_pp_passes.ir.views import round_up
 
 AMPERE = 8.0
 """The compute capability that is supposed where none is known."""
@@ -43,7 +44,7 @@ class Launch:
             for name, value in named
             if is_tensor(value)
         }
-        return cls(kernel_of(op), operands, op.attrs(), capability)
+        return cls(op.name().removeprefix("pd_op.").rstrip("_"), operands, op.attrs(), capability)
 
     def size(self, name: str, axis: int) -> int:
         if (size := self.operands[name].shape[axis]) < 0:
@@ -77,10 +78,6 @@ class Limit(NamedTuple):
         return self.problem.format_map(known)
 
 
-def kernel_of(op: Operation) -> str:
-    return op.name().removeprefix("pd_op.").rstrip("_")
-
-
 def broken_limit(launch: Launch) -> Limit | None:
     return next((each for each in LIMITS[launch.kernel] if each.verdict(launch) is False), None)
 
@@ -104,14 +101,10 @@ def _at_most(elements: int, name: str, source: str) -> Limit:
     return Limit(lambda x: x.numel(name) <= elements, problem, source, is_rare=True)
 
 
-def _rounded(size: int, multiple: int) -> int:
-    return math.ceil(size / multiple) * multiple
-
-
 def _flash_elements(x: Launch) -> int:
     """Of the backward's buffers, which are padded, and have each query head's own keys."""
-    length = _rounded(max(x.size("q", 1), x.size("k", 1)), 128)
-    return x.size("q", 0) * length * x.size("q", 2) * _rounded(x.size("q", 3), 32)
+    length = round_up(max(x.size("q", 1), x.size("k", 1)), 128)
+    return x.size("q", 0) * length * x.size("q", 2) * round_up(x.size("q", 3), 32)
 
 
 def _mask_fits(x: Launch) -> bool:

@@ -27,8 +27,3 @@ def host_results(op: Operation) -> list[Value]:
     names = traits_of(op).host_results
     named = zip(op.get_output_names(), op.results(), strict=False) if names else ()
     return [value for name, value in named if name in names and value.initialized()]
-
-
-def drains(op: Operation) -> bool:
-    """Whether the host waits for the device in `op`, wherever its operands are."""
-    return traits_of(op).drains

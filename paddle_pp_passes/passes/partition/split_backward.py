@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.distributed import collectives
-from paddle_pp_passes.ir.labels import Label, Role
+from paddle_pp_passes.ir.labels import Label, Mark, Role
 from paddle_pp_passes.ir.split import is_copied_to_users, readers, tensor_inputs
 from paddle_pp_passes.ir.traits import Family, traits_of
 from paddle_pp_passes.ir.unit import Fact, Unit
@@ -41,7 +41,8 @@ class SplitBackward(Pass):
         for op in reversed(backward):
             each = [_destination(value, op, destinations) for value in op.results()]
             written = [ops.state_of(value) or _SHARED for value in ops.mutated(op)]
-            if op.num_regions() or op.name() in collectives.TRANSFERS or labels.stays_out_of_w(op):
+            is_early = op.name() in collectives.TRANSFERS or labels.has_mark(op, Mark.EARLY)
+            if op.num_regions() or is_early:
                 written.append(_SHARED)
             destinations[op.id()] = _merge([*each, *written])
             if _SHARED not in (*each, *written):

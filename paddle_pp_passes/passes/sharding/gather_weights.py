@@ -35,7 +35,7 @@ class GatherWeights(Pass):
 
     An op reads a weight through a view of its gathered bucket, so nothing is copied. Compute waits
     for the gather where the view is made, and the executor frees the bucket with its last view. The
-    pass reports the simulated `Outcome` of each program that gathers, by the program's name.
+    pass reports the simulated `SimulatedRun` of each program that gathers, by the program's name.
     """
 
     name: ClassVar[str] = "pp_gather_weights"

@@ -99,14 +99,14 @@ def run_under_other_launcher(work: Callable[[], None]) -> NoReturn:
     except errors.Error as error:
         message = escape_controls(naming_rank(launched_rank(), str(error)), but="\n")
         print(f"error: {message}", file=sys.stderr)
-        _leave(exit_status(error))
+        leave(exit_status(error))
     except Terminated:
-        _leave(TERMINATED_STATUS)
+        leave(TERMINATED_STATUS)
     except BaseException:
         print(f"error: rank {launched_rank()} failed", file=sys.stderr)
         traceback.print_exc()
-        _leave(1)
-    _leave(0)
+        leave(1)
+    leave(0)
 
 
 def _run_supervised(folder: Path) -> NoReturn:
@@ -114,7 +114,7 @@ def _run_supervised(folder: Path) -> NoReturn:
     rank = launched_rank()
     signal_at_parent_exit(signal.SIGKILL)
     if request["supervisor"] not in [parent.pid for parent in psutil.Process().parents()]:
-        _leave(1)  # it ended before the signal was arranged
+        leave(1)  # it ended before the signal was arranged
 
     log = os.open(log_file(Path(request["log_dir"]), rank), _APPEND, 0o666)
     os.dup2(log, sys.stdout.fileno())
@@ -133,9 +133,9 @@ def _run_supervised(folder: Path) -> NoReturn:
             # Leaving now would break the peers' connections, and bury this error under theirs.
             time.sleep(STALL_MARGIN_SECONDS)
         finally:
-            _leave(1)
+            leave(1)
     report({"kind": "finished"})
-    _leave(0)
+    leave(0)
 
 
 def _describe(error: BaseException) -> RankEvent:
@@ -149,7 +149,7 @@ def _describe(error: BaseException) -> RankEvent:
     return {"error": None, "message": message}
 
 
-def _leave(status: int) -> NoReturn:
+def leave(status: int) -> NoReturn:
     """Exit without joining threads: one of gloo's may wait for a peer for ever."""
     try:
         sys.stdout.flush()

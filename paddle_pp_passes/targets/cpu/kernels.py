@@ -85,7 +85,8 @@ def _replace(op: Operation, rewrite: _Rewrite) -> None:
         return made
 
     if op.name() == _LAYER_NORM_GRAD and _is_by_row(op):
-        labels.keep_out_of_w(op)  # W would hold two more activations for the ops in its place.
+        # W would hold two more activations for the ops in its place.
+        labels.mark(op, labels.Mark.EARLY)
     replace_ops(Replacement(op, insert, op.results()))
     if made:
         op.erase()

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import atexit
 import functools
-import os
-import sys
 from collections.abc import Callable
 
+from paddle_pp_passes.runtime.launch.rank_process import leave
 from paddle_pp_passes.runtime.transport.peers import Peers
 from paddle_pp_passes.runtime.transport.roll_call import Waiting, roll_call
 from paddle_pp_passes.runtime.worker import Worker
@@ -38,7 +37,7 @@ def run_watched(
         future.result()
     except BaseException:
         if peers.size > 1 or not future.done():  # A stream may stay blocked for good.
-            atexit.register(_exit_at_once)
+            atexit.register(leave, 1)  # Paddle's own clean-up would wait for it.
         raise
     finally:
         _deadline().cancel()
@@ -50,12 +49,3 @@ _deadline = functools.cache(Deadline)
 @functools.cache
 def _device_thread() -> Worker:
     return Worker("device")
-
-
-def _exit_at_once() -> None:
-    """Paddle's own clean-up would wait for the blocked stream."""
-    try:
-        sys.stdout.flush()
-        sys.stderr.flush()
-    finally:
-        os._exit(1)

@@ -1,4 +1,5 @@
 """What lowered code calls."""
+# ruff: noqa: F401
 
 from paddle_pp_passes.frontend.tracer.flow.builtin_calls import callee
 from paddle_pp_passes.frontend.tracer.flow.expressions import (
@@ -13,17 +14,3 @@ from paddle_pp_passes.frontend.tracer.flow.expressions import (
     truth,
 )
 from paddle_pp_passes.frontend.tracer.flow.statements import Frame
-
-__all__ = [
-    "Frame",
-    "both",
-    "callee",
-    "choose",
-    "compared",
-    "either",
-    "is_in",
-    "is_same",
-    "negated",
-    "required",
-    "truth",
-]
