@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -78,6 +78,17 @@ def readers(value: Value) -> list[Operation]:
     found = []
     for user in users(value):
         found += users(user.result(0)) if user.name() == ops.COMBINE else [user]
+    return found
+
+
+def producers(values: Iterable[Value], follows: Callable[[Value], bool]) -> dict[int, Operation]:
+    """By id, the ops that make `values`, and their inputs in turn, for as long as it `follows`."""
+    found: dict[int, Operation] = {}
+    waiting = list(filter(follows, values))
+    while waiting:
+        if (op := waiting.pop().get_defining_op()) is not None and op.id() not in found:
+            found[op.id()] = op
+            waiting += filter(follows, tensor_inputs(op))
     return found
 
 

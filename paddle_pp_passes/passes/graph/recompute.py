@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar, Literal
 
 from pydantic import NonNegativeInt
@@ -12,7 +12,7 @@ from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend.model import Model
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.labels import Label, Role
-from paddle_pp_passes.ir.split import is_copied_to_users, readers, tensor_inputs
+from paddle_pp_passes.ir.split import is_copied_to_users, producers, readers, tensor_inputs
 from paddle_pp_passes.ir.traits import Family, traits_of
 from paddle_pp_passes.ir.traits.work import is_product
 from paddle_pp_passes.ir.unit import Fact, Unit
@@ -47,7 +47,7 @@ class Recompute(Pass):
         freed = self._freed_values(unit)
         backward = (op for op in ops.ops_of(unit.program) if labels.role(op) is Role.BACKWARD)
         wanted = [value for op in backward for value in _freed_inputs(op, freed)]
-        return set(_producers(wanted, lambda value: value_id(value) in freed))
+        return set(producers(wanted, lambda value: value_id(value) in freed))
 
     def _freed_values(self, unit: Unit) -> set[ValueId]:
         all_ops = [op for op in ops.ops_of(unit.program) if not is_copied_to_users(op)]
@@ -149,8 +149,8 @@ def _recompute_before_use(all_ops: Sequence[Operation], inner: set[ValueId]) -> 
         if labels.role(op) is not Role.BACKWARD:
             continue
         wanted = _freed_inputs(op, inner)
-        producers = _producers(wanted, is_missing)
-        for producer in sorted(producers.values(), key=lambda each: position[each.id()]):
+        to_run = producers(wanted, is_missing).values()
+        for producer in sorted(to_run, key=lambda each: position[each.id()]):
             with builder.placed(before=op):
                 copy = builder.clone(producer)
             Label(Role.BACKWARD).apply(copy)
@@ -165,18 +165,6 @@ def _freed_inputs(op: Operation, freed: set[ValueId]) -> list[Value]:
     """A freed value keeps its shape, so an op that reads only that needs nothing."""
     inputs = [] if is_copied_to_users(op) else tensor_inputs(op)
     return [value for value in inputs if value_id(value) in freed and _is_read(op, value)]
-
-
-def _producers(wanted: list[Value], is_missing: Callable[[Value], bool]) -> dict[int, Operation]:
-    """By id, the ops that must run again to make `wanted`."""
-    producers: dict[int, Operation] = {}
-    frontier = list(filter(is_missing, wanted))
-    while frontier:
-        producer = frontier.pop().get_defining_op()
-        if producer.id() not in producers:
-            producers[producer.id()] = producer
-            frontier += filter(is_missing, tensor_inputs(producer))
-    return producers
 
 
 def _is_read(op: Operation, value: Value) -> bool:

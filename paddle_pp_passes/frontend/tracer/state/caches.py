@@ -14,7 +14,8 @@ from paddle_pp_passes.frontend.tracer.failures import Refusal
 from paddle_pp_passes.frontend.tracer.state import heap
 from paddle_pp_passes.frontend.tracer.state.heap import has_type
 from paddle_pp_passes.ir import ops
-from paddle_pp_passes.ir.values import Operation
+from paddle_pp_passes.ir.split import producers
+from paddle_pp_passes.ir.values import Operation, is_present
 
 
 def clear_if_traced(cache: Any) -> None:
@@ -29,15 +30,11 @@ def _cached(cache: Any) -> Iterator[Any]:
 def check(cache: Any) -> None:
     """A compiled step computes its results anew, so they must be the same each time."""
     held = [each for each in _cached(cache) if has_type(each, paddle.pir.Value)]
-    producers: dict[int, Operation] = {}
-    while held:
-        if (op := held.pop().get_defining_op()) is not None and op.id() not in producers:
-            producers[op.id()] = op
-            held += ops.inputs(op)
-    if any(map(ops.feed_name, producers.values())):  # Each call has another key.
+    made = producers(held, is_present).values()
+    if any(map(ops.feed_name, made)):  # Each call has another key.
         return
-    trained = (op for op in producers.values() if ops.state_name(op))
-    if any(map(ops.is_random, producers.values())) or any(map(_is_trained, trained)):
+    trained = (op for op in made if ops.state_name(op))
+    if any(map(ops.is_random, made)) or any(map(_is_trained, trained)):
         code = inspect.unwrap(cache).__code__
         raise Refusal(
             line_of(code, code.co_firstlineno),
