@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 
 from paddle_pp_passes.frontend import nested
-from paddle_pp_passes.frontend.returned import CountedLabels, Returned, is_any_tensor, objective
+from paddle_pp_passes.frontend.returned import Returned, is_any_tensor, objective
 from paddle_pp_passes.frontend.signature import Signature
 from paddle_pp_passes.ir.values import dtype_name
 from paddle_pp_passes.paddle_internals.private import pir
@@ -38,12 +38,10 @@ class Probed(Signature):
 
     def call(self, layer: paddle.nn.Layer, inputs: Sequence[Any]) -> Returned:
         self._probes = {}  # A trace may have been given up halfway.
-        return super().call(layer, inputs)
-
-    def _returned(self, output: object, labels: CountedLabels | None) -> Returned:
-        if found := objective(output):
-            output = {"loss": found.loss, "count": found.count} | self._probes
-        return Returned(output, labels)
+        returned = super().call(layer, inputs)
+        if found := objective(returned.output):
+            returned.output = {"loss": found.loss, "count": found.count} | self._probes
+        return returned
 
     def _measure(self, name: str, *hook_arguments: Any) -> None:
         tensors = (leaf for _, leaf in nested.leaves(hook_arguments[-1]) if is_any_tensor(leaf))

@@ -64,27 +64,28 @@ def capture(
     tracer = Tracer(model.history, guards, patches, training)
     with builder.without_autocast():
         traced = trace(model, tracer, unit.repeats)
+    weights = [(model.adopt(tensor), value) for tensor, value in traced.tensors]
     scopes.mark(traced.program)
-    used = unit.repeats.spread_names(weight.key for weight, _ in traced.weights)
+    used = unit.repeats.spread_names(weight.key for weight, _ in weights)
     trained = [key for key in used if training and optimizer.trains(key)]
     hooks = {key: trace_hooks(model, model.weights[key], guards) for key in trained}
     guards.arm()
     unit.put(GUARDS, guards)
     unit.put(HOOKS, {key: each for key, each in hooks.items() if each})
     unit.put(step_count.TERM_COUNTERS, {})
-    unit.program, unit.loss_is_mean = traced.program, counts_samples(traced.returned)
+    unit.program, unit.loss_is_mean = traced.program, counts_samples(traced.output)
     for weight in model.weights.values():
         key, whole = weight.key, weight.full_type
         unit.states[key] = State(
             key, StateKind.WEIGHT, whole, key, span=(0, whole.numel), partial_gradient=(mesh.data,)
         )
     with builder.editing(unit.program):
-        named = _name_weights_by_key(unit, traced.weights)
+        named = _name_weights_by_key(unit, weights)
         with builder.inserting(Label(Role.FORWARD, layer=LOSS_LAYER)):
             if predicting:
-                _publish_outputs(unit, traced.returned)
+                _publish_outputs(unit, traced.output)
             else:
-                _publish_loss(unit, traced.returned)
+                _publish_loss(unit, traced.output)
         for old, new in named:  # The model may have returned a weight itself.
             old.replace_all_uses_with(new)
             old.get_defining_op().erase()

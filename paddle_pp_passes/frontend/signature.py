@@ -137,10 +137,7 @@ class Signature:
         output = layer(*model.args, **model.kwargs)
         if self.loss is not None:
             output = self.loss(output, *labels.args, **labels.kwargs)
-        return self._returned(output, counted)
-
-    def _returned(self, output: object, labels: CountedLabels | None) -> Returned:
-        return Returned(output, labels)
+        return Returned(output, counted)
 
     def _count_labels(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], CountedLabels | None]:
         if self.ignore_index is None or self.labels is None:

@@ -5,14 +5,13 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
 
 import paddle
 
 from paddle_pp_passes.frontend.equal_blocks import settings_of_copies, skipping
-from paddle_pp_passes.frontend.model import Model, Weight
+from paddle_pp_passes.frontend.model import Model
 from paddle_pp_passes.frontend.returned import Returned
-from paddle_pp_passes.frontend.tracer.function import Tracer
+from paddle_pp_passes.frontend.tracer.function import Traced, Tracer
 from paddle_pp_passes.frontend.tracer.state.guards import Guards
 from paddle_pp_passes.frontend.tracer.state.heap import Place
 from paddle_pp_passes.ir import ops
@@ -27,14 +26,7 @@ GUARDS = Result[Guards]("what the forward read from Python")
 """Capture provides it."""
 
 
-@dataclass(frozen=True)
-class Trace:
-    program: Program
-    returned: Returned
-    weights: list[tuple[Weight, Value]]
-
-
-def trace(model: Model, tracer: Tracer, skipped: Repeats) -> Trace:
+def trace(model: Model, tracer: Tracer, skipped: Repeats) -> Traced:
     """Trace `model(*inputs)`, without the copies in `skipped`. Leaves the model as it was found."""
     layer, types = model.layer, model.input_types
     specs = [
@@ -63,8 +55,7 @@ def trace(model: Model, tracer: Tracer, skipped: Repeats) -> Trace:
     # A step watches the modes itself, and evaluation does not depend on them.
     tracer.guards.remove(Place(vars(each), "training") for each in model.signature.layers(layer))
     log.label(traced.program, traced.last_forward_op)
-    weights = [(model.adopt(tensor), value) for tensor, value in traced.tensors]
-    return Trace(traced.program, traced.output, weights)
+    return traced
 
 
 def evaluation_mode(layers: list[paddle.nn.Layer]) -> AbstractContextManager[None]:
