@@ -125,11 +125,6 @@ class Signature:
         arguments += _label_arguments(label_spec, {each.name for each in arguments})
         return cls(arguments, loss, None if ignore_index is None else int(ignore_index))
 
-    def layers(self, model: paddle.nn.Layer) -> list[paddle.nn.Layer]:
-        """All that a call may run: those of the model, and those of a loss that is a layer."""
-        roots = [each for each in (model, self.loss) if isinstance(each, paddle.nn.Layer)]
-        return [layer for root in roots for layer in root.sublayers(include_self=True)]
-
     def call(self, layer: paddle.nn.Layer, inputs: Sequence[Any]) -> Returned:
         """Run the model and the loss, in either mode."""
         inputs, counted = self._count_labels(inputs)
@@ -209,6 +204,12 @@ class Signature:
         leaves = (pair for each in self.arguments for pair in nested.leaves(each.spec, each.name))
         constants = [pair for pair in leaves if isinstance(pair[1], (int, float, str))]
         return [f"{name}: {value}" for name, value in (*pairs, *constants)]
+
+
+def layers_of(*roots: object) -> list[paddle.nn.Layer]:
+    """All that a call may run: those of the model, and those of a loss that is a layer."""
+    layers = (each for each in roots if isinstance(each, paddle.nn.Layer))
+    return [layer for root in layers for layer in root.sublayers(include_self=True)]
 
 
 def _model_arguments(layer: object, input_spec: object) -> Iterator[Argument]:

@@ -11,6 +11,7 @@ import paddle
 from paddle_pp_passes.frontend.equal_blocks import settings_of_copies, skipping
 from paddle_pp_passes.frontend.model import Model
 from paddle_pp_passes.frontend.returned import Returned
+from paddle_pp_passes.frontend.signature import layers_of
 from paddle_pp_passes.frontend.tracer.function import Traced, Tracer
 from paddle_pp_passes.frontend.tracer.state.guards import Guards
 from paddle_pp_passes.frontend.tracer.state.heap import Place
@@ -29,12 +30,13 @@ GUARDS = Result[Guards]("what the forward read from Python")
 def trace(model: Model, tracer: Tracer, skipped: Repeats) -> Traced:
     """Trace `model(*inputs)`, without the copies in `skipped`. Leaves the model as it was found."""
     layer, types = model.layer, model.input_types
+    all_layers = layers_of(layer, model.signature.loss)
     specs = [
         paddle.static.InputSpec(kind.shape, kind.dtype, input_name(index), stop_gradient=True)
         for index, kind in enumerate(types)
     ]
     with (
-        evaluation_mode(model.signature.layers(layer) if not tracer.training else []),
+        evaluation_mode(all_layers if not tracer.training else []),
         skipping(layer, skipped),
         layer_log(layer) as log,
     ):
@@ -53,7 +55,7 @@ def trace(model: Model, tracer: Tracer, skipped: Repeats) -> Traced:
         )
     tracer.guards.add(settings_of_copies(layer, skipped))
     # A step watches the modes itself, and evaluation does not depend on them.
-    tracer.guards.remove(Place(vars(each), "training") for each in model.signature.layers(layer))
+    tracer.guards.remove(Place(vars(each), "training") for each in all_layers)
     log.label(traced.program, traced.last_forward_op)
     return traced
 

@@ -14,6 +14,7 @@ import paddle
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.frontend import parameter_hooks
+from paddle_pp_passes.frontend.signature import layers_of
 from paddle_pp_passes.frontend.tracing import GUARDS
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.paddle_internals.patching import Patch, around
@@ -28,7 +29,7 @@ class SettingsWatch:
     def __init__(self, unit: Unit) -> None:
         model = unit.model
         self._tensors = [weight.tensor for weight in model.own_weights.values()]
-        self._layers = model.signature.layers(model.layer)
+        self._layers = layers_of(model.layer, model.signature.loss)
         self._attributes = list(map(vars, self._layers))
         self._classes = list(map(type, self._layers))
         self._members = self._find_members()

@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 
 from paddle_pp_passes.errors import ConfigError, Error
+from paddle_pp_passes.frontend.signature import layers_of
 from paddle_pp_passes.frontend.tracer.state.history import History
 from paddle_pp_passes.paddle_internals.patching import applied, around
 from paddle_pp_passes.paddle_internals.private import unique_name
@@ -89,7 +90,7 @@ def _build(original: _Original, engine: Any, mode: str) -> None:
 
     with _compiling(engine) as kept, applied([around(TRACING, build_program)]):
         if mode == "train":
-            refuse_late_registration(tracing.layers_of(engine), kept.optimizer)
+            refuse_late_registration(layers_of(engine._model, engine._loss), kept.optimizer)
         original(engine, mode)
 
 

@@ -10,6 +10,7 @@ import paddle
 
 from paddle_pp_passes.errors import CompileError
 from paddle_pp_passes.frontend import nll_loss
+from paddle_pp_passes.frontend.signature import layers_of
 from paddle_pp_passes.frontend.tracer import gpu_kernels
 from paddle_pp_passes.frontend.tracer.function import Traced, Tracer
 from paddle_pp_passes.frontend.tracer.parameters import as_parameters
@@ -46,12 +47,6 @@ class Forward(NamedTuple):
         return cls(ForwardWatch([], guards), Shares())
 
 
-def layers_of(engine: Any) -> list[paddle.nn.Layer]:
-    """Of the model and of the loss."""
-    roots = (each for each in (engine._model, engine._loss) if isinstance(each, paddle.nn.Layer))
-    return [layer for root in roots for layer in root.sublayers(include_self=True)]
-
-
 def build_program(engine: Any, mode: str, history: History) -> Forward:
     """Leave the engine's `ProgramHelper` as its own `build_program` would."""
     helper, guards = engine.program_helper, Guards(history.changing)
@@ -76,7 +71,7 @@ def build_program(engine: Any, mode: str, history: History) -> Forward:
     concrete = ConcreteProgram([inputs, labels], None, parameters, None, traced.program, startup)
     setattr(proxy, f"_{mode}", SimpleNamespace(concrete_program=concrete))
     guards.arm()
-    return Forward(ForwardWatch(layers_of(engine), guards), shares)
+    return Forward(ForwardWatch(layers_of(engine._model, engine._loss), guards), shares)
 
 
 def _is_a_mean_of_parts(engine: Any) -> bool:
@@ -87,7 +82,7 @@ def _is_a_mean_of_parts(engine: Any) -> bool:
 def _trace(engine: Any, mode: str, tracer: Tracer) -> Traced:
     model, loss = engine._model, engine._loss
     given = [engine._inputs_spec, engine._labels_spec or []]
-    specs, all_layers = paddle.utils.flatten(given), layers_of(engine)
+    specs, all_layers = paddle.utils.flatten(given), layers_of(model, loss)
 
     def call(feeds: list[Value]) -> tuple[Any, ...]:
         log.begin()
