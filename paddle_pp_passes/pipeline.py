@@ -111,6 +111,7 @@ class Pipeline:
         self._close.atexit = False
         self._batches = self._batches_for(signature)
         self._metrics: dict[str, float] = {}
+        self._last_sizes: list[dict[str, tuple[int, ...]]] = []
         self._has_warned_of_count = False
         if not any(peers.gather(weights.is_lazy(unit.model))):
             self._state.stores(complete=False)
@@ -181,11 +182,19 @@ class Pipeline:
             estimator = MemoryEstimator(self._compiled.next_compiler().training(self.rank))
         else:
             estimator = self._compiled.estimator
-        if not batch and not named and microbatches is None:
-            return estimator.estimate()
-        batches = self._batches
-        parts = batches.cut(batch, named) if microbatches is None else batches.take(microbatches)
-        return estimator.estimate(shapes(batches.feeds(parts, by_samples=True)))
+        sizes, batches = [], self._batches
+        if batch or named or microbatches is not None:
+            parts = (
+                batches.cut(batch, named) if microbatches is None else batches.take(microbatches)
+            )
+            sizes = shapes(batches.feeds(parts, by_samples=True))
+        return estimator.with_worst_case(estimator.estimate(sizes), sizes)
+
+    def estimate_last_step_memory(self) -> MemoryReport:
+        """`estimate_memory` for the last step, with the rows that this rank's experts got."""
+        if not self._last_sizes:
+            raise ConfigError("estimate_last_step_memory needs a step first")
+        return self._compiled.estimator.estimate(self._last_sizes)
 
     def mfu(self, step_seconds: float) -> float:
         """The share of all devices' peak FLOPs that a step of that length gives to the model."""
@@ -258,6 +267,7 @@ class Pipeline:
         if not (is_agreed and outcome.is_finite):
             self._state.drop_gradients()
         self._lockstep.end()
+        self._last_sizes = [sizes | outcome.loads(at) for at, sizes in enumerate(shapes(feeds))]
         loss = self._record(outcome.totals | ({"loss_scale": scale} if scale else {}))
         # With loss scaling, an overflow is routine: the step is skipped, and the scale falls.
         if not outcome.is_finite and scale is None:

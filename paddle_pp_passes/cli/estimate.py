@@ -12,6 +12,7 @@ import typer
 
 from paddle_pp_passes.cli.arguments import ConfigArgument, OverrideOption, load_given_config
 from paddle_pp_passes.garbage import stop_collection
+from paddle_pp_passes.units import format_bytes
 
 
 def estimate(
@@ -48,7 +49,7 @@ def estimate(
     from paddle_pp_passes.training.memory import estimate_config, measure_config_memory
 
     with contextlib.redirect_stdout(sys.stderr):  # A model's factory may print.
-        report, step, mfu, hardware = estimate_config(training)
+        report, step, mfu, hardware, worst_seconds = estimate_config(training)
     limit = options.memory_limit
     is_within_limit = limit is None or report.peak_bytes <= limit
     measured = measure_config_memory(training) if measure and is_within_limit else {}
@@ -58,6 +59,7 @@ def estimate(
         save_memory_picture(report, plot, limit)
     if as_json:
         times = {"step_seconds": step.seconds, "bubble": step.bubble, "mfu": mfu}
+        times |= {} if worst_seconds is None else {"worst_step_seconds": worst_seconds}
         memory = memory_json(report, measured, all_jobs=all_jobs)
         typer.echo(json.dumps({"hardware": hardware, **times, **memory}))
     else:
@@ -66,6 +68,12 @@ def estimate(
             f"Predicted for {printable(hardware)}: {step.seconds:.3g} s per step, a bubble of "
             f"{step.bubble:.1%}, and a model FLOPs utilisation of {mfu:.1%}."
         )
+        if report.worst_peak_bytes is not None:
+            typer.echo(
+                f"That is for an expert_imbalance of {options.expert_imbalance:g}. If one rank's "
+                f"experts always got all rows: {worst_seconds:.3g} s, and a peak of "
+                f"{format_bytes(report.worst_peak_bytes)}."
+            )
         if report.fits is not None or report.most_reserving.added:
             advice = (
                 ""

@@ -22,7 +22,7 @@ from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes import Pass, new_pass
 from paddle_pp_passes.passes.backend import backend_for
 from paddle_pp_passes.passes.experts.recognise import RecogniseExperts
-from paddle_pp_passes.passes.experts.spread import SpreadExperts
+from paddle_pp_passes.passes.experts.spread import PublishLoads, SpreadExperts
 from paddle_pp_passes.passes.gradients.accumulate import Accumulate
 from paddle_pp_passes.passes.gradients.finish_step import FinishEvaluation, FinishStep
 from paddle_pp_passes.passes.gradients.fuse_all_reduce import FuseAllReduce
@@ -215,6 +215,7 @@ class Compiler:
             *backend_for(options.device).kernel_passes(options),
             Partition(num_stages=stages, split_points=options.split_points, recompute=recompute),
             *([recompute] if recompute else []),
+            *([PublishLoads()] if options.ep_degree > 1 else []),
             Accumulate(),
             *backend_for(options.device).accumulation_passes(options),
             *([SplitBackward()] if is_split else []),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from paddle_pp_passes.analysis.cost.step_time import StepTime, estimate_step_time
 from paddle_pp_passes.analysis.cost.utilisation import step_flops
-from paddle_pp_passes.analysis.memory import MemoryReport, estimate_memory
+from paddle_pp_passes.analysis.memory import MemoryEstimator, MemoryReport, estimate_memory
 from paddle_pp_passes.compiler.compiler import Compiler
 from paddle_pp_passes.garbage import without_collection
 from paddle_pp_passes.passes.gradients.finish_step import FinishStep
@@ -19,10 +19,12 @@ class Estimate(NamedTuple):
     step: StepTime
     mfu: float
     hardware_name: str
+    worst_seconds: float | None = None
+    """Where experts are spread: the step if, in every layer, one rank got all its peers' rows."""
 
 
 @without_collection()
-def estimate_step(compiler: Compiler) -> Estimate:
+def estimate_step(compiler: Compiler, *, with_worst_case: bool = False) -> Estimate:
     """For a model whose inputs have fixed sizes."""
     # These plans never run, and the verifier changes nothing.
     passes = [each for each in compiler.passes if not isinstance(each, Verify)]
@@ -33,4 +35,9 @@ def estimate_step(compiler: Compiler) -> Estimate:
     else:
         _, unit, memory = compiler.fitted()
     step = estimate_step_time(unit)
-    return Estimate(memory, step, step_flops(unit).mfu(step.seconds), compiler.hardware.name)
+    mfu, worst_seconds = step_flops(unit).mfu(step.seconds), None
+    if with_worst_case and unit.mesh.experts.size > 1:
+        memory = MemoryEstimator(unit).with_worst_case(memory)
+        unit.expert_imbalance = unit.mesh.experts.size
+        worst_seconds = estimate_step_time(unit).seconds
+    return Estimate(memory, step, mfu, compiler.hardware.name, worst_seconds)

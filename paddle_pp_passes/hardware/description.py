@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -19,7 +21,8 @@ SHIPPED = {file.stem: file for file in sorted(Path(__file__).parent.glob("*.yaml
 MAX_P2P_CHANNELS = 2
 """Each channel of an open send or receive holds an SM, which spins until the peer comes. Over
 NVSwitch NCCL would take 16 or more; 2 is what it takes over PCIe (`graph/paths.cc`)."""
-_CHANNELS_OF_A_FULL_LINK = 16
+ALL_TO_ALL_CHANNELS = 16
+"""What a process with an all-to-all gets instead, which is made of sends, and needs all the link."""
 
 Rate = Annotated[float, Field(ge=1, le=1e30)]
 Seconds = Annotated[float, Field(ge=0, le=1e3)]
@@ -83,10 +86,13 @@ class Hardware(Options):
         is_far = node is not None and first_rank // node != last_rank // node
         return self.network if is_far and self.network else self.link
 
-    @property
-    def pair_bytes_per_second(self) -> float:
-        """What a GPU's all-to-all can send to all peers together, on the channels that it gets."""
-        return self.link.bytes_per_second * MAX_P2P_CHANNELS / _CHANNELS_OF_A_FULL_LINK
+    def pairwise_seconds(self, nbytes: float, group: Sequence[int]) -> float:
+        """Each of these ranks sends an equal part of `nbytes` to each, on all links at once."""
+        peers = Counter(self.link_between(group[0], rank) for rank in group[1:])
+        return max(
+            link.seconds(nbytes * count / len(group)) / link.collective_efficiency
+            for link, count in peers.items()
+        )
 
     def copy_seconds(self, link: Link, nbytes: float) -> float:
         """What a message takes from the time of the rank at each end: a CPU's cores copy it."""

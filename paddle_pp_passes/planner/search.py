@@ -247,7 +247,7 @@ class _Search:
 
     def _compile(self, layout: Layout, limit: int) -> Candidate:
         config = layout.applied_to(self._config, limit)
-        memory, step, mfu, _ = estimate_step(self._compiler(config))
+        memory, step, mfu, *_ = estimate_step(self._compiler(config))
         layers = self._profiles[layout.mp_degree].num_layers - len(layout.spared_layers)
         recomputed = layers if layout.granularity else 0
         return Candidate(layout, config, step, mfu, memory, recomputed)

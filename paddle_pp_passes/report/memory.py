@@ -33,6 +33,7 @@ def memory_json(report: MemoryReport, measured: Measured, *, all_jobs: bool) -> 
     return {
         "device": report.device,
         "peak_bytes": report.peak_bytes,
+        "worst_peak_bytes": report.worst_peak_bytes,
         "reserved_bytes": report.reserved_bytes,
         "memory_bytes": report.memory_bytes,
         "fits": report.fits,

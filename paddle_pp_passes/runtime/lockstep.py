@@ -133,11 +133,12 @@ class Lockstep:
                 problem = _explain(column, table[0, column], table[others[0], column])
                 return ConfigError(f"ranks 0 and {others[0]} {problem}")
         mesh = self._runner.unit.mesh
-        replicas = table[:, _INPUTS:].reshape(mesh.dp_degree, mesh.size // mesh.dp_degree, -1)
+        ranks = np.array(list(map(mesh.replica, range(mesh.dp_degree))))
+        replicas = table[ranks, _INPUTS:]
         differs = (replicas != replicas.max(1, keepdims=True)) & (replicas != _NO_OPINION)
         for replica, member, column in np.argwhere(differs)[:1]:
             pair = member, replicas[replica, :, column].argmax()
-            first, second = sorted(replica * replicas.shape[1] + each for each in pair)
+            first, second = sorted(ranks[replica, each] for each in pair)
             return DataError(
                 f"ranks {first} and {second} belong to one replica, but got different batches: "
                 f"{self._names[column // 2]} differs. Seed and divide the data by pipe.dp_rank, "

@@ -40,6 +40,11 @@ class StepResult:
     def is_finite(self) -> bool:
         return math.isfinite(self.totals[state.GRAD_NORM])
 
+    def loads(self, microbatch: int) -> dict[str, tuple[int, ...]]:
+        """What the uneven all-to-alls of this process's ranks have moved."""
+        names = filter(state.is_loads, self.results)
+        return {name: tuple(self.results[name][microbatch].tolist()) for name in names}
+
 
 class Step:
     """`Runner.feed` makes, begins and ends it."""

@@ -15,6 +15,7 @@ class Communicator(NamedTuple):
     """How many of them are in this member's node."""
     sends: bool = False
     """Whether it carries sends and receives."""
+    has_all_to_all: bool = False
 
 
 class Target:

@@ -26,7 +26,7 @@ class Measurement(NamedTuple):
 
 @without_collection()
 def estimate_config(config: TrainingConfig) -> Estimate:
-    return estimate_step(compiler_for(config))
+    return estimate_step(compiler_for(config), with_worst_case=True)
 
 
 def measure_config_memory(config: TrainingConfig) -> dict[int, Measurement]:

@@ -15,6 +15,7 @@ from paddle_pp_passes.ir.values import TensorType
 from paddle_pp_passes.options import PipelineOptions
 from paddle_pp_passes.passes.plan.verify import verify
 from paddle_pp_passes.runtime.launch.rank_process import launched_rank
+from paddle_pp_passes.targets.cuda.environment import SETTINGS, all_to_all_settings
 from tests.analysis.memory.probes import estimated_and_measured
 from tests.support.exchanges import Routed, SendRowsHome, routed
 from tests.support.gpus import no_host_waits
@@ -136,10 +137,16 @@ def test_the_verifier_refuses_ranks_that_exchange_different_tensors():
         verify(units)
 
 
-def test_its_time_is_that_of_two_channels_and_not_of_the_link():
+def test_its_time_is_that_of_the_slowest_link_with_its_share_of_the_bytes():
     model, nbytes = CostModel(*gpu_units(even)), 2**30
-    seconds = model.collective_seconds("all_to_all", nbytes, range(8))
-    assert seconds == pytest.approx(nbytes * 7 / 8 / (450e9 * 2 / 16), rel=0.02)
+    near, far = (model.collective_seconds("all_to_all", nbytes, range(n)) for n in (8, 32))
+    assert near == pytest.approx(nbytes * 7 / 8 / (450e9 * 0.82), rel=0.02)
+    assert far == pytest.approx(nbytes * 24 / 32 / 50e9, rel=0.02)
+
+
+def test_it_gets_more_channels_unless_the_user_has_chosen():
+    assert all_to_all_settings(SETTINGS) == {"NCCL_MAX_P2P_NCHANNELS": "16"}
+    assert all_to_all_settings({"NCCL_MAX_P2P_NCHANNELS": "4"}) == {}
 
 
 def test_rows_that_do_not_divide_are_refused():
@@ -150,7 +157,7 @@ def test_rows_that_do_not_divide_are_refused():
 def test_the_estimate_has_nccls_connections_to_the_peer():
     (unit,) = gpu_units(even)
     without = library_bytes(unit.hardware, unit.rings.all(), 0)["NCCL"]
-    assert estimate_memory(unit).ranks[0].added["NCCL"] - without == 2 * 12 * 2**20
+    assert estimate_memory(unit).ranks[0].added["NCCL"] - without == 16 * 12 * 2**20
 
 
 @pytest.mark.ranks(2)

@@ -41,7 +41,7 @@ class CostModel:
         # On a CPU only the products use more than one thread.
         self._threads = max(1, int(cores))
         self.bytes_per_second = hardware.bytes_per_second * self._speed
-        self.pipeline_link = hardware.link_between(0, mesh.without(mesh.data).size - 1)
+        self.pipeline_link = hardware.link_between(0, mesh.replica(0)[-1])
         self._ring_links: dict[tuple[int, int, int], Link] = {}
         self._known: dict[tuple[object, ...], float] = {}
 
@@ -107,10 +107,13 @@ class CostModel:
         """Among the rising ranks of `group`. `nbytes` is the whole tensor's, not a shard's."""
         if len(group) == 1:
             return 0.0
+        row = collectives.collective(f"pd_op.{kind}")
+        if row.connects_pairs and self.hardware.target.has_streams:
+            return self.hardware.op_seconds + self.hardware.pairwise_seconds(nbytes, group)
         if (key := (group[0], group[-1], len(group))) not in self._ring_links:
             self._ring_links[key] = self._ring_link(group)
         link = self._ring_links[key]
-        rounds = collectives.collective(f"pd_op.{kind}").rounds(self.hardware, link, len(group))
+        rounds = row.rounds(self.hardware, link, len(group))
         return self.hardware.op_seconds + rounds * link.gather_seconds(nbytes, len(group))
 
     def _ring_link(self, group: Sequence[int]) -> Link:

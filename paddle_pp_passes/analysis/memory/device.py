@@ -45,5 +45,5 @@ def library_bytes(
         if members := ring.members(rank):
             in_node = sum(node is None or other // node == rank // node for other in members)
             sends = ring.name.startswith("link") or ring.id in paired
-            communicators.append(Communicator(len(members), in_node, sends))
+            communicators.append(Communicator(len(members), in_node, sends, ring.id in paired))
     return hardware.target.library_bytes(communicators, hardware.compute_capability)

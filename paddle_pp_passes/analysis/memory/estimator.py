@@ -21,6 +21,7 @@ from paddle_pp_passes.hardware import usual
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.sizes import Sizes
+from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.step.plan import RankPlan
 from paddle_pp_passes.ir.traits.call import ShapeOf
 from paddle_pp_passes.ir.unit import Unit
@@ -28,7 +29,7 @@ from paddle_pp_passes.ir.values import FREE, TensorType, Value, type_of
 from paddle_pp_passes.schedule import Kind
 
 FeedShapes = Mapping[str, Sequence[int]]
-"""One micro-batch's shapes, by the names of its feeds."""
+"""One micro-batch's shapes, by the names of its feeds. It may also have its experts' loads."""
 
 _REMEMBERED_SHAPES = 256
 _LOOP_CAVEAT = "a loop's backward also saves each turn's loop variables, which is not counted"
@@ -98,8 +99,18 @@ class MemoryEstimator:
             bool(bounded),
         )
 
+    def with_worst_case(
+        self, report: MemoryReport, microbatches: Sequence[FeedShapes] = ()
+    ) -> MemoryReport:
+        """Where experts are spread: adds the peak of a rank that gets all its peers' rows."""
+        if (degree := self._unit.mesh.experts.size) == 1:
+            return report
+        return replace(report, worst_peak_bytes=self.estimate(microbatches, degree).peak_bytes)
+
     def _free_shapes(self, given: FeedShapes) -> tuple[tuple[str, tuple[int, ...]], ...]:
-        return tuple((name, _fixed(name, kind, given)) for name, kind in self.free_feeds.items())
+        feeds = ((name, _fixed(name, kind, given)) for name, kind in self.free_feeds.items())
+        loads = ((name, tuple(given[name])) for name in given if state.is_loads(name))
+        return *feeds, *loads
 
     def _rank(self, rank: int, runs: Sequence[ProgramRun], messages: MessageMemory) -> RankMemory:
         step = StepMemory(self._ranks[rank].plan, runs, self._ranks[rank].resident)

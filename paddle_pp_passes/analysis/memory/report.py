@@ -107,6 +107,8 @@ class MemoryReport:
     """One device's memory, if that description gives it."""
     is_upper_bound: bool = False
     """Some sizes depend on the data, and count at their largest."""
+    worst_peak_bytes: int | None = None
+    """Where experts are spread: the peak if, in every layer, one rank got all its peers' rows."""
 
     @property
     def fullest(self) -> RankMemory:

@@ -218,13 +218,6 @@ def _gather_gradient(op: Operation, gradient: Value) -> Value:
     return reduce_scatter(gradient, ring_id(op), degree_of(op))
 
 
-def _all_to_all_rounds(hardware: Hardware, link: Link, members: int) -> float:
-    if not hardware.target.has_streams:
-        return members  # gloo scatters from one member after another.
-    rate = hardware.pair_bytes_per_second
-    return max(1.0, link.bytes_per_second * link.collective_efficiency / rate)
-
-
 def _among_members(build: Callable[[Value, int, int], Value]) -> _Builder:
     return lambda op, value: build(value, ring_id(op), degree_of(op))
 
@@ -254,7 +247,8 @@ _TABLE = {
         overlaps=True,
     ),
     ALL_TO_ALL: Collective(
-        rounds=_all_to_all_rounds,
+        # gloo scatters from one member after another. NCCL's time is that of its pairs.
+        rounds=lambda _hardware, _link, members: members,
         repeat=_among_members(all_to_all),
         gradient=_among_members(all_to_all),
         on_cpu="all_to_all",

@@ -9,6 +9,7 @@ import paddle
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.labels import Label
 from paddle_pp_passes.ir.stencils import stencilled
+from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.traits.definitions import executor_takes_for_communication
 from paddle_pp_passes.ir.values import Operation, Program, Value
 from paddle_pp_passes.paddle_internals.private import _C_ops, core
@@ -152,7 +153,7 @@ def loads(counts: Value, own_rows: Value, degree: int) -> Value:
 
 def name_of_loads(op: Operation) -> str:
     """The same for an op that `loads` made and for its recomputation."""
-    return f"@loads:{labels.layer(op)}#{labels.origin(op)}"
+    return state.loads_name(f"{labels.layer(op)}#{labels.origin(op)}")
 
 
 def _for_ordering(result: Value) -> Operation:

@@ -56,15 +56,19 @@ def joined(axes: Iterable[MeshAxis]) -> MeshAxis:
 
 
 class Mesh:
-    """Ranks are numbered as Paddle's fleet does: tensor-parallel fastest, data-parallel slowest."""
+    """Ranks are numbered as Paddle's fleet does: tensor-parallel fastest, data-parallel slowest.
+
+    Where replicas share out experts, the pipeline is slowest, so that they can be in one node.
+    """
 
     def __init__(
         self, dp_degree: int = 1, pp_degree: int = 1, mp_degree: int = 1, ep_degree: int = 1
     ) -> None:
         self.dp_degree, self.pp_degree = dp_degree, pp_degree
         self.tensor = MeshAxis("tensor", mp_degree, option="mp_degree")
-        self.pipeline = MeshAxis("pipeline", pp_degree, mp_degree)
-        self.data = MeshAxis("data", dp_degree, pp_degree * mp_degree)
+        strides = (dp_degree, 1) if mp_degree % ep_degree else (1, pp_degree)
+        self.pipeline = MeshAxis("pipeline", pp_degree, strides[0] * mp_degree)
+        self.data = MeshAxis("data", dp_degree, strides[1] * mp_degree)
         self.axes = (self.data, self.pipeline, self.tensor)
         self.size = math.prod(axis.size for axis in self.axes)
         across, along = self.without(self.pipeline).cut(ep_degree)
@@ -76,6 +80,11 @@ class Mesh:
     def without(self, *axes: MeshAxis) -> MeshAxis:
         """All its other axes, as one."""
         return joined(axis for axis in self.axes if axis not in axes)
+
+    def replica(self, index: int) -> list[int]:
+        """Its ranks, in rising order."""
+        own, first = self.without(self.data), self.data.moved(0, index)
+        return [own.moved(first, member) for member in range(own.size)]
 
     def copies(self, axes: Iterable[MeshAxis]) -> int:
         """How many processes of a pipeline rank hold the same of what differs only along `axes`."""

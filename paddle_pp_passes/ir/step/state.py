@@ -50,6 +50,15 @@ def result_name(column: int) -> str:
     return f"{_RESULT}{column}"
 
 
+def loads_name(exchange: str) -> str:
+    """The result that says how many rows an uneven all-to-all has moved."""
+    return f"{_RESULT}@loads:{exchange}"
+
+
+def is_loads(name: str) -> bool:
+    return name.startswith(loads_name(""))
+
+
 def is_result(name: str) -> bool:
     return name.startswith(_RESULT)
 

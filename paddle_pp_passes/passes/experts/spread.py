@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from typing import ClassVar
 
 from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOutcomes, outcomes_of
 from paddle_pp_passes.errors import ConfigError
-from paddle_pp_passes.ir import labels, ops
+from paddle_pp_passes.ir import builder, labels, ops
+from paddle_pp_passes.ir.distributed import streams
+from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.passes.experts.moving import send_to_experts, share_out
@@ -61,6 +64,28 @@ class SpreadExperts(Pass):
             outcomes.append(FusionOutcome(f"weights over {axis}", _name(layer), obstacle))
         ops.remove_dead_ops(unit.program)
         unit.put(self.report, outcomes)
+
+
+@register_pass
+class PublishLoads(Pass):
+    """Leaves each layer's real numbers of rows for the caller, who can estimate memory by them."""
+
+    name: ClassVar[str] = "pp_publish_loads"
+    requires = (Fact.STAGES,)
+    conflicts = (Fact.ACCUMULATORS,)
+
+    def run(self, unit: Unit) -> None:
+        for op in ops.ops_of(unit.program):
+            if op.has_attr(streams.LOADS) and labels.role(op) is Role.FORWARD:
+                with builder.inserting(Label.of(op), after=op):
+                    # A copy, so that a recomputation makes all of its counts again.
+                    builder.output(builder.copy(op.result(0)), streams.name_of_loads(op))
+
+
+def expert_counts(unit: Unit) -> list[int]:
+    """Of each layer that was recognised."""
+    found = (re.fullmatch(r"(\d+) experts", each.fusion) for each in outcomes_of(unit))
+    return [int(each[1]) for each in found if each]
 
 
 def _name(layer: ExpertLayer) -> str:

@@ -60,6 +60,8 @@ class CUDADevice(Device):
     def connect(
         self, unit: Unit, peers: Peers, transports: Mapping[int, Transport]
     ) -> dict[int, Connection]:
+        if any(map(nccl.connects_pairs, unit.plans.values())):  # Before NCCL reads its settings.
+            os.environ.update(environment.all_to_all_settings(os.environ))
         own = [ring for ring in unit.rings.all() if not ring.is_imported]
         ids = {ring.id: ring.id for ring in unit.rings.all()} | nccl.communicator_ids(own)
         for ring in own:

@@ -10,7 +10,7 @@ import ctypes
 from collections.abc import Mapping
 
 from paddle_pp_passes.errors import SetupError
-from paddle_pp_passes.hardware.description import MAX_P2P_CHANNELS
+from paddle_pp_passes.hardware.description import ALL_TO_ALL_CHANNELS, MAX_P2P_CHANNELS
 
 LOADING, CONNECTIONS = "CUDA_MODULE_LOADING", "CUDA_DEVICE_MAX_CONNECTIONS"
 _DEFAULT_CONNECTIONS, MOST_CONNECTIONS = 8, 32
@@ -33,6 +33,12 @@ def missing_settings(
     environment: Mapping[str, str], settings: Mapping[str, str] = SETTINGS
 ) -> dict[str, str]:
     return {name: value for name, value in settings.items() if not environment.get(name)}
+
+
+def all_to_all_settings(environment: Mapping[str, str]) -> dict[str, str]:
+    """What a plan with an all-to-all changes, unless the user has set another number."""
+    is_ours = environment.get(P2P_CHANNELS) == NCCL_SETTINGS[P2P_CHANNELS]
+    return {P2P_CHANNELS: str(ALL_TO_ALL_CHANNELS)} if is_ours else {}
 
 
 def connects_lazily(environment: Mapping[str, str]) -> bool:

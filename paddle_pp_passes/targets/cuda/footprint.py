@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from paddle_pp_passes.hardware.description import MAX_P2P_CHANNELS
+from paddle_pp_passes.hardware.description import ALL_TO_ALL_CHANNELS, MAX_P2P_CHANNELS
 from paddle_pp_passes.targets.base import Communicator
 
 _MIB = 2**20
@@ -27,21 +27,29 @@ _CONNECTION = 12 * _MIB
 _MULTICAST = 32 * _MIB
 # What NCCL logs over NVSwitch. Between nodes it makes up to 4 for each adapter (graph/connect.cc).
 _CHANNELS_IN_NODE, _CHANNELS_PER_ADAPTER, _MOST_CHANNELS_BETWEEN_NODES = 24, 4, 16
+# For the sends to one peer (NCCL_NCHANNELS_PER_NET_PEER).
+_CHANNELS_TO_ANOTHER_NODE = 2
 
 
 def nccl_bytes(communicators: Sequence[Communicator], compute_capability: float) -> int:
-    each = (_communicator_bytes(one, compute_capability) for one in communicators)
+    is_raised = any(one.has_all_to_all for one in communicators)
+    near = ALL_TO_ALL_CHANNELS if is_raised else MAX_P2P_CHANNELS
+    each = (_communicator_bytes(one, compute_capability, near) for one in communicators)
     return _NCCL_KERNELS * bool(communicators) + sum(each)
 
 
-def _communicator_bytes(communicator: Communicator, compute_capability: float) -> int:
-    """Jobs have NCCL connect its rings and trees at the start, also where it only sends."""
-    members, in_node, sends = communicator
+def _communicator_bytes(communicator: Communicator, compute_capability: float, near: int) -> int:
+    """Jobs have NCCL connect its rings and trees at the start, also where it only sends.
+
+    It sends on `near` channels within a node.
+    """
+    members, in_node, sends, _ = communicator
     if members == in_node:
         channels, neighbours = _CHANNELS_IN_NODE, 2
     else:
         channels = min(_CHANNELS_PER_ADAPTER * in_node, _MOST_CHANNELS_BETWEEN_NODES)
         neighbours = 3  # A tree's parent and children.
-    connections = channels * min(neighbours, members - 1) + sends * (members - 1) * MAX_P2P_CHANNELS
+    pairs = (in_node - 1) * near + (members - in_node) * _CHANNELS_TO_ANOTHER_NODE
+    connections = channels * min(neighbours, members - 1) + sends * pairs
     multicast = _MULTICAST * in_node * (compute_capability >= 9 and in_node > 2)
     return _COMMUNICATOR + channels * _CHANNEL + connections * _CONNECTION + multicast

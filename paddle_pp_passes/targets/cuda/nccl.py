@@ -61,6 +61,12 @@ def warm_up(plan: RankPlan, *, links: bool = True, algorithms: bool = False) -> 
     return RankPlan(plan.pipeline_rank, {job.program: SubProgram.of(program)}, (job,))
 
 
+def connects_pairs(plan: RankPlan) -> bool:
+    """Whether it has a collective that NCCL runs as sends and receives."""
+    names = {op.name() for each in plan.programs.values() for op in ops.ops_of(each.program)}
+    return any(collectives.collective(name).connects_pairs for name in names)
+
+
 def _link(use: Operation) -> None:
     token, ring = paddle.zeros([1], "float32"), collectives.ring_id(use)
     streams.sync()
