@@ -22,7 +22,7 @@ MAX_P2P_CHANNELS = 2
 """Each channel of an open send or receive holds an SM, which spins until the peer comes. Over
 NVSwitch NCCL would take 16 or more; 2 is what it takes over PCIe (`graph/paths.cc`)."""
 ALL_TO_ALL_CHANNELS = 16
-"""What a process with an all-to-all gets instead, which is made of sends, and needs all the link."""
+"""For a process with an all-to-all, which is made of sends and needs all of the link."""
 
 Rate = Annotated[float, Field(ge=1, le=1e30)]
 Seconds = Annotated[float, Field(ge=0, le=1e3)]

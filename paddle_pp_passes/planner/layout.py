@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from paddle_pp_passes.ir.distributed.topology import Mesh
 from paddle_pp_passes.training.config import TrainingConfig, update_config
 
 Granularity = Literal["full", "core_attn"]
 
 _CHUNKS = (1, 2, 4)
+_mesh = functools.cache(Mesh)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,21 @@ class Layout:
     spared_layers: tuple[int, ...] = ()
     """The layers that are not recomputed, by position."""
     sequence_parallel: bool = False
+    ep_degree: int = 1
+
+    @property
+    def mesh(self) -> Mesh:
+        return _mesh(self.dp_degree, self.pp_degree, self.mp_degree, self.ep_degree)
+
+    @property
+    def splits(self) -> tuple[int, int]:
+        """The degrees that change a layer's ops, and so need a profile of their own."""
+        return self.mp_degree, self.ep_degree
+
+    @property
+    def degrees(self) -> str:
+        experts = f", ep {self.ep_degree}" if self.ep_degree > 1 else ""
+        return f"dp {self.dp_degree} × pp {self.pp_degree} × mp {self.mp_degree}{experts}"
 
     def microbatches(self, global_batch_size: int) -> int:
         return global_batch_size // self.dp_degree // self.micro_batch_size
@@ -47,6 +65,7 @@ class Layout:
             "Distributed.dp_degree": self.dp_degree,
             "Distributed.pp_degree": self.pp_degree,
             "Distributed.mp_degree": self.mp_degree,
+            "Distributed.ep_degree": self.ep_degree if self.ep_degree > 1 else None,
             "Distributed.pipeline.schedule_mode": "auto",
             "Distributed.pipeline.split_points": None,
             "Distributed.pipeline.memory_limit": memory_limit,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
@@ -22,10 +23,12 @@ from paddle_pp_passes.ir.facts import Result
 from paddle_pp_passes.ir.traits.work import size_in_bytes
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.passes import Pass, run_passes
+from paddle_pp_passes.passes.experts.spread import expert_counts
 from paddle_pp_passes.passes.graph.recompute import Recompute
 from paddle_pp_passes.passes.manager import split_at
 from paddle_pp_passes.passes.partition.forward_ops import ForwardOps
 from paddle_pp_passes.passes.partition.stages import cut_at
+from paddle_pp_passes.passes.tensor_parallel.split_model import placed_weights
 from paddle_pp_passes.planner.layout import Granularity
 
 Floats = NDArray[np.float64]
@@ -49,7 +52,7 @@ class Figures(NamedTuple):
 
 
 class Profile:
-    """Of one tensor-parallel degree. Costs are taken as linear in the micro-batch's size."""
+    """Of one way to split a layer. Costs are taken as linear in the micro-batch's size."""
 
     def __init__(
         self, compiler_for: Callable[[int], Compiler], sizes: Sequence[int], more_layers: int = 0
@@ -76,6 +79,13 @@ class Profile:
         self._own_weights = np.array(own)[self._sources]
         self._tied = [(np.isin(self._sources, at), costs.of(group)) for at, group in keys.items()]
         self.all_weights = WeightBytes(*self.weights_of(np.ones((1, len(layers))))[0].tolist())
+        placed = placed_weights(first.plain, first.plain.mesh.experts)
+        spread = (filter(placed.__contains__, group) for group in own_keys)
+        spread_bytes = np.array([sum(costs.of(group)) for group in spread])[self._sources].sum()
+        self.spread_share = float(spread_bytes / max(1.0, sum(self.all_weights)))
+        """The share of a rank's weights that are its own experts'."""
+        self.experts = math.gcd(*expert_counts(first.plain))
+        """What every layer's number of experts is a multiple of; 0 without any."""
         weights = [[first.plain.states[key] for key in group] for group in own_keys]
         buckets = [len(list(bucket_runs(group, first.bucket_limit))) for group in weights]
         count = sum(buckets[source] for source in self._sources) + len(keys)

@@ -59,12 +59,19 @@ def _communicators(layout: Layout, node: float) -> list[Communicator]:
         layout.mp_degree,
         layout.sharding_degree,
     )
+    ep, apart = layout.ep_degree, layout.mesh.data.stride
     # Members, and the distance between their ranks: all, a layer's, ZeRO's two, and replicas.
-    rings = [(dp * pp * mp, 1), (mp, 1), *[(shards, pp * mp)] * 2, (dp // shards, shards * pp * mp)]
-    links = [(2, mp)] * min(4, 2 * (pp - 1))
+    rings = [(dp * pp * mp, 1), (mp, 1), *[(shards, apart)] * 2, (dp // shards, shards * apart)]
+    if ep > 1:  # The experts' replicas have rings of their own.
+        rings += [(dp * mp // ep, ep)] * (2 if layout.sharding_stage else 1)
+    links = [(2, layout.mesh.pipeline.stride)] * min(4, 2 * (pp - 1))
     return [
-        Communicator(members, int(min(members, max(1, node / stride))), is_link)
-        for is_link, group in ((False, rings), (True, links))
+        Communicator(members, int(min(members, max(1, node / stride))), *kind)
+        for kind, group in (
+            ((False, False), rings),
+            ((True, False), links),
+            ((True, True), [(ep, 1)]),
+        )
         for members, stride in group
         if members > 1
     ]

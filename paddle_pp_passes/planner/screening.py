@@ -73,6 +73,18 @@ def _can_be_cut(profile: Profile, layout: Layout, batch: int) -> bool:
     return stages <= most and (layout.chunks == 1 or stages <= len(profile.layers))
 
 
+def _kinds_of_weights(profile: Profile, layout: Layout) -> list[tuple[float, range, int]]:
+    """The ordinary ones and the experts': their share, their replicas' ranks, and ZeRO's shards."""
+    mesh, share = layout.mesh, profile.spread_share
+    kinds = []
+    for own, axis in ((1 - share, mesh.data), (share, mesh.expert_replicas)):
+        last = axis.moved(0, axis.size - 1)
+        stride = max(1, last // max(1, axis.size - 1))
+        shards = math.gcd(axis.size, layout.sharding_degree)
+        kinds += [(own, range(0, axis.size * stride, stride), shards)] if own else []
+    return kinds
+
+
 class _Trial:
     """One layout, with each useful choice of recomputed layers."""
 
@@ -89,6 +101,7 @@ class _Trial:
         self._cut = functools.partial(cut, layout.micro_batch_size, layout.chunks)
         self._microbatches = layout.microbatches(batch)
         self._premium = 1 + _PREMIUM * (layout.chunks - 1 + layout.sharding_stage)
+        self._kinds = _kinds_of_weights(profile, layout)
         self.bound = self._bound()
 
     def _bound(self) -> Score:
@@ -141,8 +154,9 @@ class _Trial:
 
     def _states(self, weights: WeightBytes) -> Any:
         """Of one rank, or of each if the fields are arrays."""
-        level, shards = self._layout.sharding_stage, self._layout.sharding_degree
-        return weights.resident(level, shards) + self._added(weights)
+        level = self._layout.sharding_stage
+        own = (share * weights.resident(level, shards) for share, _, shards in self._kinds)
+        return sum(own) + self._added(weights)
 
     def _room(self, stages: Stages) -> Floats:
         """What each rank has left for the activations that its forwards keep."""
@@ -170,10 +184,15 @@ class _Trial:
 
     def _beside_jobs(self, weights: WeightBytes, work: float) -> float:
         """A step's gathers, reductions and update. `work` is a micro-batch's time on the rank."""
-        layout, model = self._layout, self._profile.cost_model
-        level, shards = layout.sharding_stage, layout.sharding_degree
-        stride = layout.pp_degree * layout.mp_degree
-        replicas = range(0, layout.dp_degree * stride, stride)
+        return sum(
+            self._for_replicas(WeightBytes(*(share * b for b in weights)), share * work, ranks, n)
+            for share, ranks, n in self._kinds
+        )
+
+    def _for_replicas(
+        self, weights: WeightBytes, work: float, replicas: range, shards: int
+    ) -> float:
+        level, model = self._layout.sharding_stage, self._profile.cost_model
         # Each bucket pays the ring's latency, which outweighs its bytes on a long ring.
         buckets = max(1.0, weights.gradients / self._profile.bucket_bytes)
 

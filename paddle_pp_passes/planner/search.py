@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -95,7 +95,8 @@ class _Search:
         self._progress, self._parts_done = progress, 0
         self._meshes = meshes(devices, self._batch)
         self._degrees = sorted({mesh.mp_degree for mesh in self._meshes})
-        self._profiles: dict[int, Profile] = {}
+        self._profiles: dict[tuple[int, int], Profile] = {}
+        self._profiled: list[Layout] = []
         self._refusals: list[str] = []
         self._parts = 1 + 2 * len(self._degrees) + self._top
         self._begin("reading the model")
@@ -109,10 +110,10 @@ class _Search:
         forecasts: dict[Layout, Forecast] = {}
         for degree in self._degrees:
             if self._is_worth_a_profile(degree, forecasts):
-                self._begin(f"profiling mp_degree {degree}")
-                if self._profile(degree):
-                    self._begin(f"forecasting the layouts with mp_degree {degree}")
-                    self._screen_meshes(degree, forecasts)
+                self._forecast(degree, 1, forecasts)
+                for experts in self._expert_degrees(degree, forecasts):
+                    self._parts += 2
+                    self._forecast(degree, experts, forecasts)
         self._parts = self._parts_done + min(self._top, len(forecasts))
         compiled = self._compile_best(forecasts)
         if not compiled:
@@ -125,6 +126,24 @@ class _Search:
         if not fitting:
             raise self._does_not_fit(min(compiled, key=self._needed))
         return Ranking(tuple(fitting), self._hardware)
+
+    def _forecast(self, degree: int, experts: int, forecasts: dict[Layout, Forecast]) -> None:
+        name = f"mp_degree {degree}" + (f" and ep_degree {experts}" if experts > 1 else "")
+        self._begin(f"profiling {name}")
+        if self._profile(degree, experts):
+            self._begin(f"forecasting the layouts with {name}")
+            self._screen_meshes((degree, experts), forecasts)
+
+    def _expert_degrees(self, degree: int, forecasts: dict[Layout, Forecast]) -> Iterator[int]:
+        """The job's own, and the largest within a node. Larger ones only while nothing fits."""
+        sizes = [mesh.dp_degree * degree for mesh in self._meshes if mesh.mp_degree == degree]
+        count, node = self._profiles[1, 1].experts, self._hardware.devices_per_node or math.inf
+        every = [n for n in divisors(count)[1:] if any(size % n == 0 for size in sizes)]
+        near = max((n for n in every if n <= node), default=1)
+        for each in every:
+            is_needed = each > near and all(f.seconds == math.inf for f in forecasts.values())
+            if is_needed or each in (near, self._config.Distributed.ep_degree):
+                yield each
 
     def _does_not_fit(self, nearest: Candidate) -> MemoryLimitError:
         room, advice = format_bytes(self._room.nbytes), "Allow that much, or use more devices"
@@ -151,12 +170,14 @@ class _Search:
         if degree > (self._hardware.devices_per_node or math.inf):
             return False
         best_degrees = {each.layout.mp_degree for each in fitting[: self._top]}
-        return max(self._profiles) in best_degrees
+        return max(self._profiles)[0] in best_degrees
 
     @without_collection()
-    def _profile(self, degree: int) -> bool:
-        # As one pipeline over all devices, so that any batch fits and the backward is split.
-        mesh = Layout(pp_degree=self._devices // degree, mp_degree=degree, granularity="full")
+    def _profile(self, degree: int, experts: int) -> bool:
+        # With the fewest replicas, so that any batch fits and the backward is split.
+        replicas = experts // math.gcd(experts, degree)
+        ranks = self._devices // degree // replicas
+        mesh = Layout(replicas, ranks, degree, granularity="full", ep_degree=experts)
         shallow, more_layers = _shallow(self._config)
 
         def at_size(layout: Layout, size: int) -> Compiler:
@@ -167,27 +188,28 @@ class _Search:
         splits = (True, False) if degree > 1 and is_wanted else (False,)
         # A model that cannot be traced at small sizes keeps the size that its job gives it.
         own_size = (self._config.Global.micro_batch_size,)
-        all_sizes = dict.fromkeys((tuple(divisors(self._batch)[:2]), own_size))
+        all_sizes = dict.fromkeys((tuple(divisors(self._batch // replicas)[:2]), own_size))
         for sizes, splits_sequence in itertools.product(all_sizes, splits):
             compiler = partial(at_size, replace(mesh, sequence_parallel=splits_sequence))
             try:
-                self._profiles[degree] = Profile(compiler, sizes, more_layers)
+                self._profiles[degree, experts] = Profile(compiler, sizes, more_layers)
             except (ConfigError, CompileError) as error:
                 refusal = error
             else:
-                self._meshes = [
-                    replace(m, sequence_parallel=splits_sequence) if m.mp_degree == degree else m
+                self._profiled += [
+                    replace(m, sequence_parallel=splits_sequence, ep_degree=experts)
                     for m in self._meshes
+                    if m.mp_degree == degree and m.dp_degree % replicas == 0
                 ]
                 return True
-        if degree == 1:
+        if degree == experts == 1:
             raise refusal
         self._refusals.append(str(refusal))
         return False
 
-    def _screen_meshes(self, degree: int, forecasts: dict[Layout, Forecast]) -> None:
+    def _screen_meshes(self, splits: tuple[int, int], forecasts: dict[Layout, Forecast]) -> None:
         """Add the forecasts of those meshes that could be among the few that get compiled."""
-        screens = {mesh: self._screen(mesh) for mesh in self._meshes if mesh.mp_degree == degree}
+        screens = {mesh: self._screen(mesh) for mesh in self._profiled if mesh.splits == splits}
         for mesh, screen in sorted(screens.items(), key=lambda item: item[1].bound):
             scores = sorted(each.score for each in forecasts.values())
             last_compiled = scores[self._top + _SPARE_COMPILES - 1 :][:1]
@@ -195,7 +217,7 @@ class _Search:
                 forecasts[mesh] = found
 
     def _screen(self, mesh: Layout, reserved: float = 0) -> MeshScreen:
-        profile = self._profiles[mesh.mp_degree]
+        profile = self._profiles[mesh.splits]
         room = replace(self._room, nbytes=int(self._room.nbytes - reserved))
         return MeshScreen(profile, mesh, self._batch, room)
 
@@ -206,9 +228,7 @@ class _Search:
             forecast = forecasts.pop(mesh)
             if self._is_done(compiled, forecast):
                 break
-            self._begin(
-                f"compiling dp {mesh.dp_degree} × pp {mesh.pp_degree} × mp {mesh.mp_degree}"
-            )
+            self._begin(f"compiling {mesh.degrees}")
             compiled.append(self._compile_within_room(mesh, forecast))
             if not self._fits(compiled[-1]):
                 error = self._needed(compiled[-1]) - forecast.peak_bytes
@@ -248,7 +268,7 @@ class _Search:
     def _compile(self, layout: Layout, limit: int) -> Candidate:
         config = layout.applied_to(self._config, limit)
         memory, step, mfu, *_ = estimate_step(self._compiler(config))
-        layers = self._profiles[layout.mp_degree].num_layers - len(layout.spared_layers)
+        layers = self._profiles[layout.splits].num_layers - len(layout.spared_layers)
         recomputed = layers if layout.granularity else 0
         return Candidate(layout, config, step, mfu, memory, recomputed)
 
@@ -275,7 +295,7 @@ def _shallow(config: TrainingConfig) -> tuple[TrainingConfig, int]:
 
 def describe(candidate: Candidate) -> str:
     layout = candidate.layout
-    parts = [f"dp {layout.dp_degree} × pp {layout.pp_degree} × mp {layout.mp_degree}"]
+    parts = [layout.degrees]
     if layout.sequence_parallel:
         parts.append("sequence parallel")
     parts.append(f"micro-batches of {layout.micro_batch_size}")

@@ -81,7 +81,7 @@ class Stages:
             )
             for f, i, w, kept, kept_for_w in rows
         ]
-        link = self._hardware.link_between(0, mesh.pp_degree * mesh.mp_degree - 1)
+        link = self._hardware.link_between(0, mesh.mesh.replica(0)[-1])
         workload = with_messages(costs, self._crossing, self._hardware, link, self._microbatches)
         unlimited = Option(self._placement, (math.inf,) * mesh.pp_degree)
         return least_makespan(replace(workload, may_split=may_split), [unlimited])

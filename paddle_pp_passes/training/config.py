@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -115,6 +116,9 @@ def _count_replicas(document: Document, world_size: int | None, *, shards_all: b
         replicas = layout.dp_degree * (shards if multiplies else 1)
     else:
         replicas = shards * max(1, (world_size or 0) // layout.ranks_per_replica // shards)
+        if not world_size:  # The fewest that can share out the experts.
+            for_experts = layout.ep_degree // math.gcd(layout.ep_degree, layout.mp_degree)
+            replicas = math.lcm(replicas, for_experts)
     document.set("Distributed.dp_degree", replicas)
     if shards_all and "sharding_degree" not in layout.sharding.model_fields_set:
         document.set("Distributed.sharding.sharding_degree", replicas)

@@ -100,6 +100,14 @@ def test_one_sample_a_step_calls_for_tensor_parallelism():
     assert best.config.pipeline_options().sequence_parallel
 
 
+def test_experts_that_would_not_fit_are_spread():
+    model = "name=Llama", "num_layers=1", "num_experts=64", "expert_hidden_size=4096"
+    sizes = "Model.hidden_size=1024", "Model.num_attention_heads=1", "Global.local_batch_size=2"
+    keys = [*ON_GPUS, *(f"Model.{key}" for key in model), *sizes, "Global.micro_batch_size=1"]
+    (best,) = rank_layouts(load_config(overrides=keys), 2, 9 * GIB, top=1).candidates
+    assert best.config.pipeline_options().ep_degree == 2
+
+
 def test_a_users_model_is_planned_with_tensor_parallelism_too():
     job = ROOT / "examples" / "spirals" / "job.yaml"
     assert "mp 2" in run("plan", job, "--devices", 2, "--memory-limit", "1GiB").output

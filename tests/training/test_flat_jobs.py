@@ -265,8 +265,8 @@ def test_public_files_load_or_name_what_they_need():
         **dict.fromkeys(["sft_full", "pt_full_offline_data"], (1, 4)),
         **dict.fromkeys(["sft_full_tp_pp", "sft_lora_tp_pp"], (4, 4)),
         **dict.fromkeys(["dpo_full_tp_pp", "sft_vl_lora", "pt_ernie45_21b_8_gpus"], "stage"),
-        "sft_full_tp_pp_ep": "expert_model_parallel_size",
-        "pt_qwen3_30b_a3b": "expert_parallel_degree",
+        "sft_full_tp_pp_ep": (8, 8),
+        "pt_qwen3_30b_a3b": (32, 2048),
     }
 
 

@@ -1,6 +1,7 @@
 """Letting a path beside a split product, such as a low-rank adapter, use that product's collective.
 
-Its ops stay whole, so the gradients of its weights are terms, which are summed once a step.
+So do the ops that pick experts' rows and add them up. All these stay whole, so the gradients of
+their weights are terms, which are summed once a step.
 """
 
 from __future__ import annotations
@@ -11,10 +12,12 @@ from dataclasses import replace
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.traits.axes import axes_of
 from paddle_pp_passes.ir.values import Value, is_float, is_tensor, value_id
+from paddle_pp_passes.passes.experts.regions import is_grouped
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
 from paddle_pp_passes.passes.tensor_parallel.op_splits import LOOKUP, OpSplit
 
 _PRODUCTS = frozenset({"matmul", "linear_v2"})
+_ON_ROWS = frozenset({"add", "multiply", "reshape"})
 
 
 def with_bypasses(graph: Graph, ways: Mapping[Node, OpSplit]) -> dict[Node, OpSplit]:
@@ -26,7 +29,7 @@ def with_bypasses(graph: Graph, ways: Mapping[Node, OpSplit]) -> dict[Node, OpSp
         prepares = any(map(graph.weights_in, node.results)) and not node.key
         if is_theirs and prepares and node not in found and _is_plain(node):
             found[node] = _whole(node)
-    return found
+    return found | _around_experts(graph, found)
 
 
 def is_linear(graph: Graph, port: Port) -> bool:
@@ -95,6 +98,35 @@ def _beside_rows(graph: Graph, ways: Mapping[Node, OpSplit]) -> dict[Node, OpSpl
             continue
         if len(graph.readers(node.results[0])) == 1:
             paths[value_id(node.results[0])] = path
+    return found
+
+
+def _around_experts(graph: Graph, ways: Mapping[Node, OpSplit]) -> dict[Node, OpSplit]:
+    """Experts have several rows for each token, so their collectives are better on the tokens."""
+    products = [node for node in ways if is_grouped(node)]
+    found: dict[Node, OpSplit] = {}
+    for row in (node for node in products if ways[node].is_partial and not ways[node].defers_sum):
+        path = [row]
+        while len(readers := _readers(graph, path[-1])) == 1 and readers[0].node not in ways:
+            node, _, slot = readers[0]
+            if node.stem == "index_add" and slot == 2 and _is_plain(node) and node not in found:
+                for each in path:
+                    way = ways.get(each) or _whole(each)
+                    found[each] = replace(way, is_partial=True, defers_sum=True)
+                found[node] = replace(_whole(node), is_partial=True)
+            is_linear_in_rows = node.stem in _ON_ROWS and (slot == 0 or node.stem != "reshape")
+            if node in found or not (is_linear_in_rows and _is_plain(node)):
+                break
+            path.append(node)
+
+    def takes_whole(port: Port) -> bool:
+        return port.node in found if port.node not in products else not ways[port.node].at(port)
+
+    for node in reversed(graph.nodes) if products else ():  # The lookups of their rows.
+        is_lookup = node.stem == "index_select" and is_float(node.results[0])
+        readers = _readers(graph, node) if is_lookup and node not in ways else []
+        if readers and all(takes_whole(p) and p.node.stem != "index_select" for p in readers):
+            found[node] = _whole(node)
     return found
 
 

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.distributed.placement import Split
 from paddle_pp_passes.ir.sizes import Size, fixed, quotient
-from paddle_pp_passes.ir.traits.axes import Axes, Labels, axes_of, named_axes
+from paddle_pp_passes.ir.traits.axes import Axes, Labels, axes_of, constant, named_axes
 from paddle_pp_passes.ir.values import Value, is_tensor
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
 
@@ -204,6 +204,8 @@ def _along_axis(graph: Graph, port: Port, split: Split, known: Known) -> OpSplit
     if is_aligned and is_data and all(fixed(graph.sizes(v)[axis]) for v in values):
         if node.stem in ("tile", "swiglu"):
             return _through_repeats(graph, port, split)
+        if node.stem == "strided_slice" and _takes_turns(graph, node, split):
+            return OpSplit((split, *[None] * (len(node.operands) - 1)), (split,))
         if node.stem == "concat":
             return _through_concat(graph, port, split, known)
         if node.stem in TAKE_PIECES and (ranges := piece_ranges(graph, node, axis)):
@@ -212,6 +214,16 @@ def _along_axis(graph: Graph, port: Port, split: Split, known: Known) -> OpSplit
             pieces = _pieces(graph, node, node.operands[0], split, ranges)
             return OpSplit((split, *[None] * (len(node.operands) - 1)), pieces)
     raise Obstacle(node, f"needs all of axis {axis}")
+
+
+def _takes_turns(graph: Graph, node: Node, split: Split) -> bool:
+    """Whether it takes every n-th entry of the whole axis, and so of each rank's part."""
+    axes = named_axes(node.op, "axes", len(node.operands[0].shape))
+    starts, ends, steps = (constant(value) for value in node.operands[1:])
+    if axes != [split.axis] or split.sections or not (starts and ends and steps):
+        return False
+    size = _length(graph, node.operands[0], split.axis)
+    return 0 <= starts[0] < steps[0] and ends[0] >= size and not size % (steps[0] * graph.degree)
 
 
 def _length(graph: Graph, value: Value, axis: int) -> int:

@@ -100,10 +100,10 @@ class Rewriter:
                 return
             if labelled and labelled.addend is not None:
                 operands[labelled.addend] = self._share_of(operands[labelled.addend])
-            if way.is_partial and node.stem == "add":
-                operands = [
-                    v if value_id(v) in self._terms else self._share_of(v) for v in operands
-                ]
+            if way.is_partial and node.stem in ("add", "index_add"):
+                is_whole = [is_float(v) and value_id(v) not in self._terms for v in operands]
+                pairs = zip(operands, is_whole, strict=True)
+                operands = [self._share_of(v) if whole else v for v, whole in pairs]
             _set_operands(op, operands)
             for slot, value in local_sizes.items():
                 op.operand(slot).set_source(value)

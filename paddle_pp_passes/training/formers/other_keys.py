@@ -20,13 +20,14 @@ _LACKING = {
         do_train=true|yes do_predict do_export make_offline_data freeze_training
         eval_with_do_generation load_best_model_at_end autotuner_benchmark reshard_save_then_exit
         zcc_save_ema_coef""",
-    "experts are not supported": """
-        expert_model_parallel_size=1|-1 expert_parallel_degree=1|-1
-        expert_tensor_model_parallel_size=1|-1 expert_tensor_parallel_degree=1|-1
-        use_moe train_moe_only moe_router_bias_update_rate moe_router_force_load_balancing
-        using_fake_gate router_aux_loss_coef router_z_loss_coef aux_loss_alpha moe_*_loss_lambda
+    "spread experts are not also split by tensor": """
+        expert_tensor_model_parallel_size=1|-1 expert_tensor_parallel_degree=1|-1""",
+    "experts are routed and balanced as the model's config.json says": """
+        train_moe_only moe_router_bias_update_rate moe_router_force_load_balancing
+        using_fake_gate router_aux_loss_coef router_z_loss_coef aux_loss_alpha moe_*_loss_*
         moe_expert_capacity_factor moe_gate_lr_ratio moe_dropout_prob moe_use_hard_gate
-        moe_use_aux_free moe_group_experts use_ortho_loss_callback""",
+        moe_k moe_num_experts moe_capacity moe_use_aux_free moe_group_experts
+        use_ortho_loss_callback""",
     "a split sequence is not supported": """
         context_parallel_size=1|-1 context_parallel_degree=1|-1
         sep_parallel_size=1|-1 sep_parallel_degree=1|-1""",
@@ -113,8 +114,8 @@ _NO_EFFECT = (
     packing_interval packed_idx_cache_dir max_estimate_samples estimation_output_file pad_token_id
     remove_unused_columns label_names past_index per_device_eval_batch_size eval_accumulation_steps
     prediction_loss_only metric_for_best_model greater_is_better minimum_eval_times""",
-    # For what is refused
-    """moe_* use_expert_parallel use_unified_moe using_sonic_moe use_recompute_moe
+    # How they run experts, and for what is refused
+    """moe_* use_moe use_expert_parallel use_unified_moe using_sonic_moe use_recompute_moe
     ep_communication_type dsa_indexer_loss_coeff mtp_* recompute_mtp_* use_recompute_mtp
     enable_mtp_magic_send multi_token_pred_lambda fp8_* offload_fp8_expert_master_weight muon_*
     neftune_noise_alpha""",

@@ -42,6 +42,7 @@ KEYS = {
     "Optimizer.beta2": "adam_beta2",
     "Optimizer.epsilon": "adam_epsilon",
     "Distributed.mp_degree": "tensor_model_parallel_size",
+    "Distributed.ep_degree": "expert_model_parallel_size",
     "Distributed.pp_degree": "pipeline_model_parallel_size",
     "Distributed.sharding.sharding_degree": "sharding_parallel_size",
 }
@@ -190,6 +191,7 @@ def _layout(args: TrainerArguments, *, is_older: bool) -> dict[str, Any]:
     return {
         "Distributed.mp_degree": _positive(args.tensor_model_parallel_size),
         "Distributed.pp_degree": _positive(args.pipeline_model_parallel_size),
+        "Distributed.ep_degree": _positive(args.expert_model_parallel_size),
         "Model.virtual_pp_degree": _positive(chunks)
         if args.pipeline_model_parallel_size > 1
         else None,

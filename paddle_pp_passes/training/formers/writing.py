@@ -33,6 +33,7 @@ def _layout(flat: FlatFile, config: TrainingConfig) -> dict[str, Any]:
         "global_batch_size": None,
         "tensor_model_parallel_size": options.mp_degree,
         "pipeline_model_parallel_size": options.pp_degree,
+        "expert_model_parallel_size": options.ep_degree if options.ep_degree > 1 else None,
         "virtual_pipeline_model_parallel_size": options.vpp_degree,
         "sequence_parallel": options.sequence_parallel,
         "sharding": f"stage{stage}" if stage else "",
@@ -41,6 +42,8 @@ def _layout(flat: FlatFile, config: TrainingConfig) -> dict[str, Any]:
         "no_recompute_layers": list(options.no_recompute_layers) or None,
         **dict.fromkeys(["recompute_method", "recompute_num_layers", "recompute_modules"]),
     }
+    if options.ep_degree > 1:
+        values["use_expert_parallel"] = True
     if "recompute" in flat.values or (flat.is_older and "recompute_method" not in flat.values):
         return values | {"recompute": bool(options.recompute)}
     if options.recompute and granularity == "full":

@@ -2,6 +2,7 @@
 
 import gc
 
+import numpy as np
 import paddle
 import pytest
 from paddle import nn
@@ -29,7 +30,7 @@ from tests.support.reference import (
     sgd,
     weights_of,
 )
-from tests.targets.cuda.test_training import assert_step_rounds_like
+from tests.targets.cuda.test_training import HALF_TOLERANCE
 
 SPREAD = {"dp_degree": 2, "ep_degree": 2}
 LOOP = problem(mixtures.stacked_loop)
@@ -158,9 +159,18 @@ def test_a_pipeline_on_gpus():
 @pytest.mark.gpus(4)
 def test_bfloat16_with_sequence_parallelism_on_gpus():
     options = {"mp_degree": 2, "sequence_parallel": True, "dp_degree": 2, "ep_degree": 4}
-    task = problem(mixtures.dense_einsum)
-    pipe = task.pipeline(device="gpu", mix_precision={}, accumulate_steps=3, **options)
-    assert_step_rounds_like("bfloat16", pipe, task, replicas=2)
+    task = problem(mixtures.dense_einsum, depth=1)
+    changes = []
+    for own in (options, options | {"ep_degree": 1, "sequence_parallel": False}):
+        pipe = task.pipeline(device="gpu", mix_precision={}, accumulate_steps=2, **own)
+        before = weights_of(pipe)
+        pipe.step(*task.batch(4, seed=pipe.dp_rank))
+        changes.append({key: before[key] - after for key, after in weights_of(pipe).items()})
+        pipe.close()
+    spread, whole = changes
+    for key, change in whole.items():
+        error = np.linalg.norm(spread[key] - change)
+        assert error <= HALF_TOLERANCE["bfloat16"] * np.linalg.norm(change), key
 
 
 def test_a_rank_has_its_own_experts_and_rows_travel_in_half_precision():
@@ -175,8 +185,19 @@ def test_a_rank_has_its_own_experts_and_rows_travel_in_half_precision():
     assert not any(Places(unit.plans[0]).drains.values())
 
 
-def test_tensor_parallelism_alone_splits_each_experts_matrices():
-    found = shapes(LOOP.compile(mp_degree=2))
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("form", [mixtures.dense_bmm, mixtures.first_come])
+def test_tensor_parallelism_alone(form):
+    train(problem(form, free_axes=(0,)), mp_degree=2)
+
+
+@pytest.mark.parametrize("form", [mixtures.stacked_loop, mixtures.dense_bmm])
+def test_tensor_parallelism_alone_splits_each_matrix_and_sums_tokens_not_rows(form):
+    unit = problem(form, depth=1).compile(mp_degree=2)
+    for job in ("stage0.F", "stage0.B"):
+        sums = [op.result(0).shape for op in ops_in(unit, job, "all_reduce")]
+        assert {shape[0] for shape in sums if shape[-1] == WIDTH} == {2 * 5}
+    found = shapes(unit)
     own = [found[f"layers.0.{name}"] for name in ("up", "bias", "down")]
     assert own == [(4, WIDTH, INNER // 2), (4, INNER // 2), (4, INNER // 2, WIDTH)]
 
