@@ -106,7 +106,7 @@ def test_the_verifier_refuses_a_wrong_order(one, other, message):
 
 
 def test_the_replay_hides_each_exchange_behind_the_other_jobs_products():
-    rows, width = 4096, 4096
+    rows, width = 32768, 4096
     large = routed(lambda _: np.arange(rows) * 2 // rows, rows, width)
     large = replace(
         large, make_batch=lambda rng, n: (*np.empty((2, n, width), "f4"), np.zeros(n, "i8"))

@@ -146,7 +146,7 @@ def test_the_estimate_follows_a_steps_real_counts(recompute):
     measured = take_peak_bytes() - baseline
     assert pipe.estimate_last_step_memory().peak_bytes == pytest.approx(measured, rel=0.01)
     even = pipe.estimate_memory(*batch)
-    assert even.peak_bytes != pytest.approx(measured, rel=0.01)
+    assert pipe.rank or measured > 1.02 * even.peak_bytes  # It has no shunned expert.
     assert max(measured, even.peak_bytes) < even.worst_peak_bytes
     pipe.close()
 
@@ -196,7 +196,7 @@ def test_tensor_parallelism_alone_splits_each_matrix_and_sums_tokens_not_rows(fo
     unit = problem(form, depth=1).compile(mp_degree=2)
     for job in ("stage0.F", "stage0.B"):
         sums = [op.result(0).shape for op in ops_in(unit, job, "all_reduce")]
-        assert {shape[0] for shape in sums if shape[-1] == WIDTH} == {2 * 5}
+        assert {shape[0] for shape in sums if shape[-1:] == [WIDTH]} == {2 * 5}
     found = shapes(unit)
     own = [found[f"layers.0.{name}"] for name in ("up", "bias", "down")]
     assert own == [(4, WIDTH, INNER // 2), (4, INNER // 2), (4, INNER // 2, WIDTH)]
