@@ -124,6 +124,8 @@ def _others(node: Node, slots: list[int]) -> list[Value]:
 
 
 def _is_lookup(node: Node) -> bool:
+    if node.stem == "gather_nd":
+        return node.operands[1].ndim == 2
     if node.stem != "index_select":
         return False
     return named_axes(node.op, "axis", node.operands[0].ndim) == [0]

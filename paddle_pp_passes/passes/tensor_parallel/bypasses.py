@@ -17,6 +17,7 @@ from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
 from paddle_pp_passes.passes.tensor_parallel.op_splits import LOOKUP, OpSplit
 
 _PRODUCTS = frozenset({"matmul", "linear_v2"})
+_LOOKUPS = ("index_select", "gather_nd")
 _ON_ROWS = frozenset({"add", "multiply", "reshape"})
 
 
@@ -123,9 +124,10 @@ def _around_experts(graph: Graph, ways: Mapping[Node, OpSplit]) -> dict[Node, Op
         return port.node in found if port.node not in products else not ways[port.node].at(port)
 
     for node in reversed(graph.nodes) if products else ():  # The lookups of their rows.
-        is_lookup = node.stem == "index_select" and is_float(node.results[0])
-        readers = _readers(graph, node) if is_lookup and node not in ways else []
-        if readers and all(takes_whole(p) and p.node.stem != "index_select" for p in readers):
+        moves_rows = node.stem in (*_LOOKUPS, "reshape") and is_float(node.results[0])
+        is_free = node not in ways and node not in found
+        readers = _readers(graph, node) if moves_rows and is_free else []
+        if readers and all(takes_whole(p) and p.node.stem not in _LOOKUPS for p in readers):
             found[node] = _whole(node)
     return found
 

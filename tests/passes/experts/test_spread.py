@@ -91,7 +91,7 @@ def test_in_a_pipeline(form, options):
 
 @pytest.mark.ranks(4)
 def test_a_rank_without_tokens_and_experts_that_zero_shards():
-    train(LOOP, clipped_adamw, steps=2, dp_degree=4, ep_degree=4)
+    train(problem(mixtures.skipping), clipped_adamw, steps=2, dp_degree=4, ep_degree=4)
     train(LOOP, clipped_adamw, steps=2, dp_degree=4, ep_degree=2, sharding_stage=3)
 
 
@@ -186,7 +186,7 @@ def test_a_rank_has_its_own_experts_and_rows_travel_in_half_precision():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("form", [mixtures.dense_bmm, mixtures.first_come])
+@pytest.mark.parametrize("form", [mixtures.dense_bmm, mixtures.first_come, mixtures.zero_token])
 def test_tensor_parallelism_alone(form):
     train(problem(form, free_axes=(0,)), mp_degree=2)
 
