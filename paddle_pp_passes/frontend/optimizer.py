@@ -133,15 +133,22 @@ class StaticOptimizer:
         }
         return twin
 
-    def updates_apart(self, weight: Weight) -> bool:
-        """Whether this is a trained stack whose members each need an update of their own."""
+    def why_updated_apart(self, weight: Weight) -> str | None:
+        """If this is a trained stack whose members each need an update of their own."""
         if not weight.members or not self.trains(weight.key):
-            return False
-        if weight.visits or weight.key in self.uneven or self.needs_whole_weights:
-            return True
+            return None
+        if weight.visits:
+            return "one that has never had a token gets none"
+        if weight.key in self.uneven:
+            return "they have had different numbers of updates"
+        if self.needs_whole_weights:
+            return "Lamb takes the norms of each"
+        if not self.varying.isdisjoint(weight.members):
+            return "the script changes their rates or decays"
         members = (self._trained[key] for key in weight.members)
-        settings = {(*map(described, self.treatment(each)), self.clip(each)) for each in members}
-        return len(settings) > 1 or not self.varying.isdisjoint(weight.members)
+        found = {(self.treatment(each), self.clip(each)) for each in members}
+        settings = {(*map(described, treatment), clip) for treatment, clip in found}
+        return "the optimizer treats or clips them apart" if len(settings) > 1 else None
 
     def multipliers(self) -> dict[str, tuple[float, float]]:
         """For each weight in `varying`: the factor of its rate, and AdamW's decay."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -274,8 +274,8 @@ def remove_detaches(outer: Iterable[Operation]) -> None:
         op.erase()
 
 
-def remove_dead_ops(program: Program) -> None:
-    """Erase the ops whose results nothing uses and that have no other effect."""
+def remove_dead_ops(program: Program, harmless: Container[int] = ()) -> None:
+    """Erase the unused ops that have no other effect, as is known of the ids in `harmless`."""
     for op in reversed(ops_of(program)):
         if op.num_results() and not op.result(0).use_empty():  # The usual case, and quick to tell.
             continue
@@ -283,7 +283,8 @@ def remove_dead_ops(program: Program) -> None:
         if op.name() in UNPACKING:  # Paddle differentiates an op with vector results through it.
             siblings = op.operand_source(0).get_defining_op().results()
             results += [value for value in siblings if not value.is_combine()]
-        if results and all(value.use_empty() for value in results) and not _has_effect(op):
+        is_unused = results and all(value.use_empty() for value in results)
+        if is_unused and (op.id() in harmless or not _has_effect(op)):
             op.erase()
 
 

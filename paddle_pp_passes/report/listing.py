@@ -11,7 +11,7 @@ from paddle_pp_passes.ir.step.plan import RankPlan
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.passes.tensor_parallel.summary import TENSOR_PARALLEL
 from paddle_pp_passes.report import tensor_parallel
-from paddle_pp_passes.report.fusions import fusion_lines
+from paddle_pp_passes.report.fusions import expert_lines, fusion_lines
 
 _WIDTH = 100
 
@@ -33,6 +33,7 @@ def compiled_rank(unit: Unit, pipeline_rank: int) -> str:
         "Skip-GC sets": _skip_gc_sets(plan),
         "Job order": _wrapped("", map(str, plan.jobs)),
         "Fusions": "\n".join(fusion_lines(unit)) or "none",
+        **({"Experts": "\n".join(experts)} if (experts := expert_lines(unit)) else {}),
         **_tensor_parallelism(unit),
         "Passes": _pass_times(unit),
     }

@@ -40,6 +40,8 @@ def recognised(unit):
         ("GptOss", {}),
         ("DeepseekV3", {}),
         ("Qwen3Moe", {}),
+        ("DeepseekV3", {"fd_fallback": True}),
+        ("Qwen3Moe", {"fd_fallback": True}),
     ],
 )
 def test_the_experts_are_recognised(family, changes):

@@ -10,7 +10,7 @@ import paddle
 from paddle_pp_passes.analysis.patterns.constants import Constants, Counting
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.traits.axes import named_axes, operand_slots
-from paddle_pp_passes.ir.values import FREE, Operation, Value, is_tensor
+from paddle_pp_passes.ir.values import FREE, Operation, Value, is_float, is_tensor
 from paddle_pp_passes.passes.experts import roles
 from paddle_pp_passes.passes.experts.batch import RowBatch, expert_slice, in_front
 from paddle_pp_passes.passes.experts.copies import (
@@ -115,7 +115,7 @@ class Chooser:
             apart = op.attrs()["axis"] % made.ndim
             is_checked |= op.operand_source(0).shape[apart] == self._copies.count
         experts = self._batch.outside(indices).astype("int64").unsqueeze(-1)
-        return ChosenExperts(experts, is_checked, apart=apart)
+        return ChosenExperts(experts, is_checked, apart=apart, is_exact=not is_float(indices))
 
     def _elementwise(self, op: Operation, axis: int | None) -> ChosenExperts | None:
         name, result, operands = ops.short_name(op), op.result(0), op.operands_source()

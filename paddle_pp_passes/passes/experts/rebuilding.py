@@ -402,7 +402,8 @@ def _is_of_weights(value: Value) -> bool:
 def _as_stored(matrices: Value) -> tuple[Value, bool]:
     """Before a transpose, which the product can do for nothing."""
     op = matrices.get_defining_op()
-    if name_of(matrices) == "transpose" and op.attrs()["perm"] == [0, 2, 1]:
+    is_turned = name_of(matrices) == "transpose" and op.attrs()["perm"] == [0, 2, 1]
+    if is_turned and matrices.stop_gradient == op.operand_source(0).stop_gradient:
         return op.operand_source(0), True
     return matrices, False
 

@@ -15,6 +15,7 @@ from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.replacement import Replacement, replace_ops
 from paddle_pp_passes.ir.split import readers, tensor_inputs
 from paddle_pp_passes.ir.step import reached
+from paddle_pp_passes.ir.traits import traits_of
 from paddle_pp_passes.ir.traits.axes import axes_of, named_axes, operand_slots
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import FREE, Operation, Value, is_float, users, value_id
@@ -62,7 +63,9 @@ class RecogniseExperts(Pass):
 class _SiteFinder:
     def __init__(self, unit: Unit, all_ops: list[Operation]) -> None:
         self._unit, self._program, self._ops = unit, unit.program, all_ops
-        writes = {at: own for at, op in enumerate(all_ops) if (own := ops.mutated(op))}
+        self._harmless = {op.id() for op in all_ops if op.num_regions() and _only_computes(op)}
+        others = ((at, op) for at, op in enumerate(all_ops) if op.id() not in self._harmless)
+        writes = {at: own for at, op in others if (own := ops.mutated(op))}
         self._writes = list(writes)
         made = (value.get_defining_op() for own in writes.values() for value in own)
         self._stacker = Stacker(unit, {str(ops.state_name(op)) for op in made if op is not None})
@@ -81,7 +84,7 @@ class _SiteFinder:
             ):
                 if outcome := self._replace(op, old, find, insert):
                     outcomes.insert(0, outcome)
-        ops.remove_dead_ops(self._program)
+        ops.remove_dead_ops(self._program, self._harmless)
         self._stacker.run(self._counts, self._visits)
         told = {each.layer for each in outcomes}
         for op in ops.ops_of(self._program):
@@ -123,12 +126,12 @@ class _SiteFinder:
         first = min(self._position[outermost(each).id()] for each in products)
         if any(first <= at <= self._position[anchor.id()] for at in self._writes):
             raise NotRouted("a buffer is written while the experts run")
-        if _has_other_uses([anchor, *map(outermost, products)], old):
+        if _has_other_uses([anchor, *map(outermost, products)], old, self._harmless):
             raise NotRouted("the model also uses what single experts compute")
 
     def _publish_visits(self, site: Site, old: Value) -> None:
         """Tell the updates which experts have run, if the others get no gradient."""
-        if not all(asks_for_tokens(*test) for test in site.tests):
+        if not all(asks_for_tokens(*test, site.copies) for test in site.tests):
             raise NotRouted("it may skip an expert that has tokens, which then gets no update")
         made = (each.get_defining_op() for each in site.per_expert.stacks if not each.stop_gradient)
         trains = self._unit.optimizer.trains
@@ -263,11 +266,22 @@ def _unrolled(updates: Sequence[ExpertUpdate]) -> Unrolled:
     return copies
 
 
-def _has_other_uses(start: list[Operation], result: Value) -> bool:
+def _only_computes(region: Operation) -> bool:
+    """A quick test, since there may be a region for each expert."""
+    kinds = {op.name(): op for op in ops.nested_ops(region)}
+    return not any(
+        ops.in_place_slots(op, name) or traits_of(op).has_side_effect
+        for name, op in kinds.items()
+        if name != ops.DETACH
+    )
+
+
+def _has_other_uses(start: list[Operation], result: Value, harmless: set[int]) -> bool:
     """Whether these ops would stay if nothing read `result`."""
+    start = list({op.id(): op for op in start}.values())
     seen = {op.id() for op in start}
     for op in start:
-        if not op.num_results() or ops.mutated(op):
+        if not op.num_results() or (op.id() not in harmless and ops.mutated(op)):
             return True
         for user in (
             u for each in ops.outputs(op) if not each.is_same(result) for u in users(each)

@@ -9,7 +9,7 @@ from paddle_pp_passes.analysis.patterns.constants import Constants
 from paddle_pp_passes.ir import ops, own_gradient
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.values import Value, is_float, users
-from paddle_pp_passes.passes.experts.copies import VIEWS, before, first_operand, name_of
+from paddle_pp_passes.passes.experts.copies import VIEWS, Copies, before, first_operand, name_of
 
 _COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     "equal": operator.eq,
@@ -23,20 +23,25 @@ _COUNTS = ("slice", "numel", "sum", "any", "max", "amax", "count_nonzero", "gath
 _MANY = 2**40
 
 
-def asks_for_tokens(test: Value, runs_if: bool) -> bool:
-    """Whether `test` only tells a count of none from any other. Then some expert always runs."""
+def asks_for_tokens(test: Value, runs_if: bool, copies: Copies) -> bool:
+    """Whether `test` stops no expert that has tokens. Then some expert always runs."""
     test = before(test, "cast", *VIEWS)
     name = name_of(test)
     if name in ("logical_not", "bitwise_not"):
-        return asks_for_tokens(first_operand(test), not runs_if)
+        return asks_for_tokens(first_operand(test), not runs_if, copies)
     if name not in _COMPARISONS:
         return runs_if and name in _COUNTS
-    sides = [Constants().number(each) for each in test.get_defining_op().operands_source()]
-    outcomes = [
-        _COMPARISONS[name](*(count if side is None else side for side in sides)) == runs_if
-        for count in (0, 1, _MANY)
-    ]
-    return sides.count(None) == 1 and outcomes == [False, True, True]
+    operands = test.get_defining_op().operands_source()
+    sides = list(map(Constants().number, operands))
+    if sides.count(None) != 1:
+        return False
+
+    def runs(number: int) -> bool:
+        return _COMPARISONS[name](*(number if side is None else side for side in sides)) == runs_if
+
+    if copies.is_index(operands[sides.index(None)]):  # `if expert == num_experts: continue`
+        return all(map(runs, range(copies.count)))
+    return not runs(0) and runs(1) and runs(_MANY)
 
 
 def is_always_reached(value: Value, known: set[int]) -> bool:

@@ -8,7 +8,7 @@ from paddle_pp_passes.analysis.patterns.matching import integers
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.split import tensor_inputs
 from paddle_pp_passes.ir.traits.axes import named_axes, operand_slots
-from paddle_pp_passes.ir.values import Operation, Value, dtype_name, value_id
+from paddle_pp_passes.ir.values import Operation, Value, dtype_name, is_tensor, value_id
 from paddle_pp_passes.passes.experts.choices import is_zero
 from paddle_pp_passes.passes.experts.copies import are_equal, before, first_operand, name_of
 
@@ -138,18 +138,22 @@ def _guarded(op: Operation, at: int) -> ExpertUpdate | None:
 
 def _weights_under(region: Operation, value: Value) -> set[str]:
     """The trained weights from which the ops within `region` compute `value`."""
-    inside = {op.id() for op in ops.nested_ops(region)}
+    outside = region.get_parent_block()
     found, seen, waiting = set(), set(), [value]
     while waiting:
         value = waiting.pop()
         op = value.get_defining_op()
-        if op is not None and value_id(value) not in seen:
+        if op is not None and not _is_constant(value) and value_id(value) not in seen:
             seen.add(value_id(value))
-            if (name := ops.state_name(op)) and not value.stop_gradient:
+            if name := ops.state_name(op):
                 found.add(name)
-            elif op.id() in inside:
+            elif op.get_parent_block() != outside:
                 waiting += tensor_inputs(op)
     return found
+
+
+def _is_constant(value: Value) -> bool:
+    return is_tensor(value) and value.stop_gradient
 
 
 def coordinate(index: Value) -> list[int] | None:

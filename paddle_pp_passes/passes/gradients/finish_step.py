@@ -61,7 +61,7 @@ class FinishStep(Pass):
         # Not from the updates: a replica has none for a weight of which it owns no element.
         trained = [key for key in unit.weight_stages if unit.optimizer.trains(key)]
         weights = [unit.model.weights[key] for key in trained]
-        apart = {each.key for each in weights if unit.optimizer.updates_apart(each)}
+        apart = {each.key for each in weights if unit.optimizer.why_updated_apart(each)}
         _check_optimizer(unit, trained)
         hooks = unit.get(HOOKS)
         check_hooks(unit, hooks, is_sharded=unit.has(Fact.SHARDS))

@@ -159,7 +159,17 @@ def unequal(made=[]):  # noqa: B006
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LeakyReLU(0.1 + len(made) % 2 / 2))
 
 
+def skipping_the_idle(self, x, gates, chosen):
+    y = paddle.zeros_like(x)
+    for e, expert in enumerate(self.experts):
+        token, slot = paddle.where(chosen == e)
+        if token.numel() > 1:
+            y = paddle.index_add(y, token, 0, expert(x[token]) * gates[token, slot, None])
+    return y
+
+
 NOT_ROUTED = {
+    "may skip an expert that has tokens": (skipping_the_idle,),
     "mixes its rows": (loop(after=lambda out, e: out - out.mean(0), runs=has_rows),),
     "each row by itself": (loop(after=lambda out, e: out.cumsum(0), runs=has_rows),),
     "a setting": (loop(after=lambda out, e: out * (e + 2), runs=has_rows),),

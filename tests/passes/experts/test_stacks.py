@@ -9,6 +9,7 @@ import pytest
 import paddle_pp_passes as pp
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.passes.experts.recognise import RecogniseExperts
+from paddle_pp_passes.report.fusions import expert_lines
 from tests.support import mixtures
 from tests.support.mixtures import Mixture, problem
 from tests.support.reference import (
@@ -133,7 +134,12 @@ def test_a_skipped_expert_is_updated_from_its_first_token_on(options, tmp_path):
     unused = expert(both.models[1], 3)[0].weight
     first = unused.numpy().copy()
     both.train()
-    assert both.obstacles == [None, None]
+    assert expert_lines(both.unit) == [
+        "recognised      4 experts in layers.0 and 1 more: a dispatch, a grouped product for each "
+        "matrix, a combine",
+        f"stacked         {STACK} and 7 more: an update for each expert, since one that has never "
+        "had a token gets none",
+    ]
     np.testing.assert_array_equal(unused.numpy(), first)
     both.pipe.save(tmp_path)
     model = both.task.model(seed=1)
@@ -283,3 +289,11 @@ def test_a_rank_makes_only_its_own_experts_and_any_layout_resumes(form, shared_f
         rank = both.pipe.rank
         assert made == ([2 * rank, 2 * rank + 1] if options["ep_degree"] == 2 else [0, 1, 2, 3])
         both.train(1).pipe.save(shared_folder)
+
+
+@pytest.mark.gpus(4)
+@pytest.mark.parametrize("form", [mixtures.zeroed_result, mixtures.skipping])
+def test_on_gpus(form):
+    both = Both(form, sizes={"depth": 2}, dp_degree=2, ep_degree=2, pp_degree=2, device="gpu")
+    both.train().each(shun(1))
+    both.train()
