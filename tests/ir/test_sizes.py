@@ -146,3 +146,8 @@ def test_two_sizes_that_follow_from_other_data_are_not_equal(cut):
     traced = Traced(lambda x: [cut(x, (x > bound).astype("int64").sum()) for bound in (0, 1)])
     first, second = (traced.sizes(each)[0] for each in traced.result)
     assert first != second
+
+
+def test_a_quotient_is_largest_for_the_least_divisor():
+    divisor = formulas.of(formulas.Unknown(most=5)) + 1
+    assert formulas.evaluation({}, None)(formulas.floor_divide(60, divisor)) == 60

@@ -200,7 +200,9 @@ def evaluation(
         if isinstance(symbol, FeedAxis):
             return feeds[symbol.feed][symbol.axis] if symbol.feed in feeds or not free else free
         if isinstance(symbol, Derived):
-            return symbol.function(*(bound(each, is_upper) for each in symbol.arguments))
+            divides = symbol.function in (operator.floordiv, operator.truediv)
+            ways = (is_upper, not is_upper) if divides else [is_upper] * len(symbol.arguments)
+            return symbol.function(*map(bound, symbol.arguments, ways))
         if isinstance(symbol, Load):
             if symbol.name in feeds:
                 return feeds[symbol.name][symbol.entry]
