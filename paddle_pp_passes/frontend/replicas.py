@@ -16,8 +16,9 @@ from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.distributed.collectives import Reduce
 from paddle_pp_passes.ir.distributed.topology import Rings
+from paddle_pp_passes.ir.split import producers, tensor_inputs
 from paddle_pp_passes.ir.step import state
-from paddle_pp_passes.ir.values import Value, dtype_name, type_of, value_id
+from paddle_pp_passes.ir.values import Value, dtype_name, type_of
 from paddle_pp_passes.paddle_internals.patching import Patch
 
 _OTHERS = (
@@ -83,7 +84,8 @@ class TracedReplicas(Replicas):
             )
         if not type_of(tensor).is_static:
             raise NotImplementedError("the replicas might give this collective different shapes")
-        dtype = dtype_name(tensor.dtype)
+        if (dtype := dtype_name(tensor.dtype)) == "bool":  # The kernels carry none.
+            return self.reduced(tensor.astype("int32"), reduce) > 0
         is_real = builder.outermost_feed(state.SAMPLE_WEIGHT, state.SCALAR) > 0
         own = paddle.where(is_real, tensor, paddle.full_like(tensor, neutral(reduce, dtype)))
         # A ring of its own, so that it never queues behind a gradient.
@@ -100,19 +102,17 @@ def neutral(reduce: Reduce, dtype: str) -> float:
 
 def counts_anywhere(is_real: Value, written: Value) -> Value:
     """If the batch reaches `written` only through collectives, every replica keeps it."""
-    waiting, seen, ring = [written], set[int](), None
-    while waiting:
-        op = waiting.pop().get_defining_op()
-        if op.name() == collectives.ALL_REDUCE:
-            ring = collectives.ring_id(op)
-        elif (ops.feed_name(op) or "").startswith(state.input_name(0)[:-1]):
-            return is_real
-        else:
-            waiting += [each for each in ops.inputs(op) if value_id(each) not in seen]
-            seen.update(map(value_id, ops.inputs(op)))
-    if ring is None:
+    made = producers([written], lambda value: not _is_reduced(value)).values()
+    if any((ops.feed_name(op) or "").startswith(state.input_name(0)[:-1]) for op in made):
         return is_real
-    return collectives.model_all_reduce(is_real.astype("int32"), ring) > 0
+    for value in filter(_is_reduced, [written, *(v for op in made for v in tensor_inputs(op))]):
+        ring = collectives.ring_id(value.get_defining_op())
+        return collectives.model_all_reduce(is_real.astype("int32"), ring) > 0
+    return is_real
+
+
+def _is_reduced(value: Value) -> bool:
+    return value.get_defining_op().name() == collectives.ALL_REDUCE
 
 
 def refusals(names: Sequence[str] = (*_OTHERS, "all_reduce", "all_gather")) -> list[Patch]:

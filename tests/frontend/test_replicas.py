@@ -42,6 +42,8 @@ class Balanced(nn.Layer):
             dist.all_gather(parts, load)
             dist.all_reduce(load)
             dist.all_reduce(largest, op=dist.ReduceOp.MAX)
+            dist.all_reduce(is_seen := x.sum() > -1e9, op=dist.ReduceOp.MIN)
+            largest = paddle.where(is_seen, largest, largest + 1)
             load = (load + parts[0]) / dist.get_world_size()
         self.bias.add_(0.3 * (load.mean() - load))
         self.largest.add_(largest)
