@@ -25,6 +25,7 @@ from paddle_pp_passes.frontend.tracing import GUARDS
 from paddle_pp_passes.hardware import Hardware
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.step.state import StateKind
+from paddle_pp_passes.ir.step.step_count import TERM_COUNTERS
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.options import PipelineOptions, parse_options
 from paddle_pp_passes.paddle_internals import patching
@@ -112,6 +113,8 @@ class Pipeline:
         self._batches = self._batches_for(signature)
         self._metrics: dict[str, float] = {}
         self._last_sizes: list[dict[str, tuple[int, ...]]] = []
+        self._evaluated_count: float | None = None
+        """What the last evaluation's loss is the mean of, unless its terms count apart."""
         self._has_warned_of_count = False
         if not any(peers.gather(weights.is_lazy(unit.model))):
             self._state.stores(complete=False)
@@ -282,9 +285,10 @@ class Pipeline:
 
     def _evaluate(self, batch: _Batch) -> float:
         unit = self._forward_unit(None)
-        totals = self._runner.run(unit, self._feeds("evaluate", unit, batch)).totals
-        del totals[state.GRAD_NORM]
-        return self._record(totals)
+        outcome = self._runner.run(unit, self._feeds("evaluate", unit, batch))
+        del outcome.totals[state.GRAD_NORM]
+        self._evaluated_count = None if unit.get(TERM_COUNTERS) else outcome.count
+        return self._record(outcome.totals)
 
     def _check(self, batch: _Batch) -> CheckReport:
         feeds = self._feeds("check", self._training_unit("check"), batch)

@@ -109,6 +109,10 @@ class Batches:
             feeds.append(named | {state.SAMPLE_WEIGHT: np.array(weight, np.float64)})
         return feeds
 
+    def offer_filler(self, args: Sequence[object]) -> None:
+        """Real samples for a replica that gets none. On zeros, a model's loss may not be finite."""
+        self._filler = self._arrays(args, {}, "a micro-batch")
+
     def _zeros_like(self, empty: Microbatch) -> Microbatch:
         return tuple(
             np.zeros(np.maximum(np.maximum(kind.shape, array.shape), 1), array.dtype)

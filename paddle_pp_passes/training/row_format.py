@@ -21,7 +21,7 @@ def choose_format(
     names: Sequence[str],
     can_be_traced: Callable[[RowFormat], bool],
 ) -> RowFormat | None:
-    """None for data whose samples are all alike. `names` are those of the tokens and the labels."""
+    """None if all samples have the full length. `names` are those of the tokens and the labels."""
     options, section = config.pipeline_options(), config.Data.Train.dataset
     packs, typical = section.packing, typical_sample(config)
     if typical is None and not packs:
@@ -48,10 +48,13 @@ def choose_format(
         key: name for key, name in arguments.items() if key is not Column.LABELLED
     }
     fixed = replace(free, arguments=whole_head, is_fixed=True, typical=full)
-    if is_fixed or free.width % multiple:
+    if is_fixed:
         return fixed
+    fallback = fixed if packs or not config.Model.factory else None
+    if free.width % multiple:
+        return fallback
     if not config.Model.factory:
         return free
     # A table or a mask of the full length shows only in a trace at a shorter, fixed one.
     shorter = replace(fixed, rows=1, width=max(1, free.width // 2 - 1))
-    return free if can_be_traced(shorter) and can_be_traced(free) else fixed
+    return free if can_be_traced(shorter) and can_be_traced(free) else fallback

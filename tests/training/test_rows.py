@@ -223,6 +223,8 @@ class Own(nn.Layer):
         x = x + self.attention(x, attn_mask=None if self.habit == "both ways" else sees)
         if self.habit == "logits" and not self.training:
             return self.head(x)
+        if self.habit == "all places":
+            return F.cross_entropy(self.head(x), targets)
         each = F.cross_entropy(self.head(x), targets, reduction="none")
         return each.sum() / (targets != -100).astype("float32").sum()
 
@@ -254,7 +256,7 @@ def _without_model_keys():
     ("keys", "arrangement"),
     [
         (own(None), Arrangement.TRIMMED),
-        (own("table"), Arrangement.PADDED),
+        (own("table"), None),
         (own("both ways"), Arrangement.PADDED),
         ((*own(None), PACKING), Arrangement.SHARED_ROWS),
     ],
@@ -263,7 +265,7 @@ def _without_model_keys():
 def test_a_users_model_keeps_its_loss(keys, arrangement):
     feeder, *weights = one_step(*keys)
     assert_same_change(*weights)
-    assert feeder._arrangement is arrangement
+    assert getattr(feeder, "_arrangement", None) is arrangement
 
 
 @pytest.mark.usefixtures("_without_model_keys")
@@ -279,6 +281,7 @@ def test_a_model_that_cannot_be_probed_is_padded():
     [
         (own("one mask"), "depends on the tokens of the one before it"),
         (own("counts"), "depends on its place in the row"),
+        (own("all places"), "divides its loss by more than the labels"),
         (own(None, "WithoutPositions"), "let its forward take position_ids"),
     ],
 )

@@ -17,7 +17,7 @@ from paddle_pp_passes.training.data.datasets import TrainingData
 from paddle_pp_passes.training.data.stream import Arrays, SampleStream
 from paddle_pp_passes.training.schema import TrainingConfig
 from paddle_pp_passes.training.setup import TrainingSetup
-from paddle_pp_passes.training.trainer.row_feeding import RowFeeder
+from paddle_pp_passes.training.trainer.row_feeding import RowFeeder, evaluation_weight
 from paddle_pp_passes.training.trainer.vocabulary import require_tokenizer
 
 
@@ -49,16 +49,18 @@ class Feeder:
         **options: Any,
     ) -> None:
         """`start` is the position of the first step."""
-        self._config, self._data = config, data
+        self._config = config
         self._size = config.Global.micro_batch_size
         # A router tells a step's end by its calls, so there an empty place is all padding.
         self._counts_calls = not config.Model.factory and getattr(
             setup.model.config, "router_bias", False
         )
-        # Without labels to ignore, only a free axis lets a micro-batch be partly filled.
+        # A user's loss may count rows of padding, so there a free axis lets rows be missing.
+        has_factory = config.Model.factory or config.Data.Train.dataset.factory
+        self._fills_up = data.is_padded and not has_factory
         epoch = data.train.epoch_length
         is_uneven = bool(epoch % self._size or start % epoch % self._size)
-        self._has_free_axis = config.Engine.counts_epochs and is_uneven and not data.is_padded
+        self._has_free_axis = config.Engine.counts_epochs and is_uneven and not self._fills_up
         spec = _with_free_batch(setup.input_spec) if self._has_free_axis else setup.input_spec
         options = setup.keywords | data.options | options
         self.pipe = Pipeline(setup.model, setup.optimizer, spec, **options)
@@ -74,34 +76,34 @@ class Feeder:
     def check(self, samples: SampleStream, position: int, count: int) -> CheckReport:
         return self.pipe.check_microbatches(self._dealt(self._cut(samples.batch(position, count))))
 
-    def evaluate(self, samples: SampleStream, position: int, count: int) -> tuple[float, int]:
-        """The mean loss, and how many labels or samples it is the mean of."""
-        is_whole, weight = count == self._config.global_batch_size, count
-        if self._data.is_padded:
-            weight = int(np.count_nonzero(samples.batch(position, count)[1] != IGNORE_INDEX))
-        if is_whole:
-            return self.pipe.evaluate(*self._own_share(samples, position)), weight
-        parts = self._cut(samples.batch(position, count))
-        if len(parts[-1][0]) == self._size or self._has_free_axis:
-            return self.pipe.evaluate_microbatches(self._dealt(parts)), weight
-        # A micro-batch of copies has the loss of the one sample, and leaves the shapes fixed.
-        rest = parts.pop()
-        total = self._summed(parts) * self._size
-        copies = [tuple(a[[n] * self._size] for a in rest) for n in range(len(rest[0]))]
-        return (total + self._summed(copies)) / count, count
+    def evaluate(self, samples: SampleStream, position: int, count: int) -> tuple[float, float]:
+        """The mean loss, and its weight among other batches'."""
+        if count == self._config.global_batch_size:
+            loss = self.pipe.evaluate(*self._own_share(samples, position))
+            return loss, evaluation_weight(self.pipe, lambda: [samples.batch(position, count)])
+        parts, copies = self._cut(samples.batch(position, count)), []
+        if len(parts[-1][0]) < self._size and not self._has_free_axis:
+            # A micro-batch of copies has the loss of the one sample, and leaves the shapes fixed.
+            rest = parts.pop()
+            copies = [tuple(a[[n] * self._size] for a in rest) for n in range(len(rest[0]))]
+        total, weight = self._summed(parts) + self._summed(copies) / self._size
+        return total / (weight or 1), weight
 
-    def _summed(self, parts: Sequence[Arrays]) -> float:
-        """The sum of the losses of any number of micro-batches."""
-        most = self._config.global_batch_size // self._size
-        calls = (parts[start : start + most] for start in range(0, len(parts), most))
-        return sum(len(each) * self.pipe.evaluate_microbatches(self._dealt(each)) for each in calls)
+    def _summed(self, parts: Sequence[Arrays]) -> np.ndarray:
+        """For any number of micro-batches: their loss times their weight, and that weight."""
+        most, sums = self._config.global_batch_size // self._size, np.zeros(2)
+        for start in range(0, len(parts), most):
+            loss = self.pipe.evaluate_microbatches(self._dealt(some := parts[start : start + most]))
+            weight = evaluation_weight(self.pipe, list(some).copy)
+            sums += loss * weight, weight
+        return sums
 
     def _own_share(self, samples: SampleStream, position: int) -> Arrays:
         size = self._config.local_batch_size
         return samples.batch(position + self.pipe.dp_rank * size, size)
 
     def _cut(self, batch: Arrays) -> list[Arrays]:
-        if self._data.is_padded:
+        if self._fills_up:
             rows = (0, -len(batch[0]) % self._size), (0, 0)
             batch = np.pad(batch[0], rows), np.pad(batch[1], rows, constant_values=IGNORE_INDEX)
         starts = range(0, len(batch[0]), self._size)
@@ -110,6 +112,8 @@ class Feeder:
     def _dealt(self, parts: Sequence[Arrays]) -> list[Arrays]:
         """This replica's micro-batches, and empty ones in the places that are left."""
         own = list(parts[self.pipe.dp_rank :: self._config.Distributed.dp_degree])
+        if not own:
+            self.pipe._batches.offer_filler(parts[0])
         empty = tuple(array[:0] for array in parts[0])
         if self._counts_calls:
             empty = tuple(np.full_like(a, IGNORE_INDEX * (n == 1)) for n, a in enumerate(parts[0]))

@@ -43,6 +43,14 @@ class Probe:
         first, second = map(self._loss, longer)
         return _agree(first, second, _UNSEEN) and self._is_as_alone(self._loss(self._sample))
 
+    def counts_padding(self, last_count: Callable[[], float | None]) -> bool:
+        """Whether the count that the loss is divided by stays the same with twice the labels."""
+        counts = []
+        for row in (self._sample, joined([self._sample] * 2)):
+            self._loss(row, self._rows.width)
+            counts.append(last_count())
+        return counts[0] is not None and counts[0] == counts[1]
+
     def failure_to_keep_apart(self) -> str | None:
         first, second = (self._loss(joined([other, self._sample])) for other in self._others)
         if not _agree(first, second, _UNSEEN):
