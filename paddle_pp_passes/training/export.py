@@ -66,7 +66,9 @@ def export_to_hugging_face(
 
     kind = checkpoint.manifest.extra.get("data", {}).get("kind")
     text_files = exporting.text_files(config, kind, description, warn)
-    family, read = family_of(config, model), _reader(checkpoint, base)
+    # Small updates add up in the masters unseen, so those are another model than was evaluated.
+    rounded = {} if section.lora else checkpoint.manifest.extra.get("rounded", {})
+    family, read = family_of(config, model), _reader(checkpoint, base, rounded)
     adapters = section.lora and Adapters(section.lora, _shapes(model), read)
     base_folder = Path(section.base).expanduser() if section.base else None
     if not (adapters and for_peft):
@@ -90,7 +92,7 @@ def _shapes(model: paddle.nn.Layer) -> dict[str, tuple[int, ...]]:
 
 
 def _reader(
-    checkpoint: Checkpoint, base: Mapping[str, PretrainedWeight]
+    checkpoint: Checkpoint, base: Mapping[str, PretrainedWeight], rounded: Mapping[str, str]
 ) -> Callable[[str], np.ndarray]:
     """For any key of the model's state. What comes from the base must be as in training."""
     weights = checkpoint.manifest.weights
@@ -99,7 +101,12 @@ def _reader(
     def read(key: str) -> np.ndarray:
         array = base[key].read() if key in base else None
         checkpoint.check_base(own_keys[key], None if array is None else digest_of(array))
-        return checkpoint.read(own_keys[key]) if array is None else array
+        if array is None:
+            array = checkpoint.read(own_keys[key])
+        if dtype := rounded.get(own_keys[key]):
+            tensor = paddle.to_tensor(array, place=paddle.CPUPlace())
+            array = tensor.astype(dtype).astype("float32").numpy()
+        return array
 
     return read
 

@@ -95,12 +95,10 @@ def test_the_exports_give_the_last_held_out_loss(name, tmp_path, monkeypatch):
 
     load, lines = transformers.AutoModelForCausalLM.from_pretrained, metrics("out")
     assert run("export", "out", "hf", "--format", "hf").status == 0
-    if "full" in name:  # The export has the master weights, and the run computed with them rounded.
-        models = [load("hf", dtype=torch.bfloat16).float()]
-    else:
-        models = [load("hf", dtype=torch.float32)]
+    models = [load("hf")]
+    if "full" not in name:
         assert run("export", "out", "adapter", "--format", "peft").status == 0
-        models.append(peft.PeftModel.from_pretrained(load("base", dtype=torch.float32), "adapter"))
+        models.append(peft.AutoPeftModelForCausalLM.from_pretrained("adapter"))
     before, after = lines[0]["eval_loss_before"], lines[-1]["eval_loss"]
     found = [loss_on(model, held_out) for model in models]
     print(f"{name}: {len(lines)} steps, {before} to {after}; the exports give {found}")

@@ -10,6 +10,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from paddle_pp_passes.models.pretrained import writing
+from paddle_pp_passes.runtime.checkpoint import format as files
+from paddle_pp_passes.training.config import load_config
+from paddle_pp_passes.training.setup import compiler_for
+from paddle_pp_passes.training.trainer.resume import rounded_weights
 from tests.support.commands import overriding, run, tiny, train_here
 from tests.support.pretrained import write_llama
 
@@ -44,6 +48,29 @@ def finished_job(tmp_path_factory):
 @pytest.fixture
 def fine_tuned(finished_job, tmp_path):
     shutil.copytree(finished_job, tmp_path, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["pp_degree: 2", "dp_degree: 2, sharding: {sharding_degree: 2, sharding_stage: 3}"],
+    ids=["pipeline", "sharded"],
+)
+def test_after_half_precision_the_weights_are_those_that_were_evaluated(fine_tuned, layout):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    half = "Global.device=gpu", "Engine.mix_precision={enable: true, dtype: bfloat16}"
+    unit = compiler_for(load_config("job.yaml", [*half, f"Distributed={{{layout}}}"])).training(0)
+    assert export().status == 0
+    masters = load_file("exported/model.safetensors")
+    stored = files.Checkpoint(Path("out/step-000001"))
+    extra = stored.manifest.extra | {"rounded": rounded_weights(unit)}
+    files.publish(stored.folder, stored.manifest.model_copy(update={"extra": extra}))
+    assert export("--overwrite").status == 0
+    for name, array in load_file("exported/model.safetensors").items():
+        expected = masters[name].astype(bfloat16).astype("float32")
+        assert not np.array_equal(expected, masters[name])
+        np.testing.assert_array_equal(array, expected, name)
+    assert run("export", "out", "file").status == 0
+    np.testing.assert_array_equal(load_file("file")["lm_head.weight"].T, masters["lm_head.weight"])
 
 
 @pytest.mark.parametrize("name", ["GPT", "Llama"])

@@ -184,7 +184,7 @@ class _Trainer:
             _check_finite(loss, "the held-out loss", self._steps_done)
             losses.append(loss)
             weights.append(weight)
-        return float(np.average(losses, weights=weights))
+        return float(np.dot(losses, weights) / (sum(weights) or 1))
 
     def _write_trace(self, file: Path) -> None:
         timeline = self._pipe.timeline()
@@ -198,8 +198,9 @@ class _Trainer:
             return
         folder = self._output.checkpoint(self._steps_done)
         position = {"step": self._steps_done, "samples": self._samples_seen}
+        rounded = {"rounded": resume.rounded_weights(self._pipe._training)}
         try:
-            self._pipe.save(folder, extra=position | self._description)
+            self._pipe.save(folder, extra=position | self._description | rounded)
         except CheckpointError as error:  # a full disk is no mistake in the job
             raise RunError(str(error)) from error
         self._steps_saved = self._steps_done

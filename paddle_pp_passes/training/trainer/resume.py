@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -11,9 +12,12 @@ from typing import Any
 import paddle
 
 from paddle_pp_passes.errors import CheckpointError, Error
+from paddle_pp_passes.ir.step.state import WORKING_SLOT
+from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.models.pretrained import Pretrained
 from paddle_pp_passes.runtime.checkpoint.format import Checkpoint
 from paddle_pp_passes.training.data.datasets import TrainingData
+from paddle_pp_passes.training.data.templates import configured_tokenizer
 from paddle_pp_passes.training.output import stored_config
 from paddle_pp_passes.training.schema import TRAINING_KEYS, TrainingConfig
 from paddle_pp_passes.training.setup import built_in_model
@@ -32,8 +36,18 @@ def describe_setup(
     return {
         "job": config.to_dict(),
         "model": architecture(config, model),
-        "data": {"kind": data.sources[0].kind, "identity": data.identity},
+        "data": {
+            "kind": data.sources[0].kind,
+            "identity": data.identity,
+            "transformers": importlib.metadata.version("transformers"),
+        },
     }
+
+
+def rounded_weights(unit: Unit) -> dict[str, str]:
+    """The half-precision dtype of each weight whose master the model does not compute with."""
+    copies = (each for each in unit.states.values() if each.slot == WORKING_SLOT)
+    return {each.key: each.type.dtype for each in copies if each.key}
 
 
 def position(checkpoint: Checkpoint) -> tuple[int, int]:
@@ -60,7 +74,49 @@ def check_resume(checkpoint: Checkpoint, config: TrainingConfig, now: dict[str, 
             f"{checkpoint.folder} is from another optimizer: {theirs}, not {ours}; set "
             f"Optimizer.name to {theirs}, or export its weights and start a new run from them"
         )
+    if "data" in then:
+        _check_same_reading(checkpoint, earlier, config, now["data"])
     return list(_warnings(earlier, config, then.get("data"), now["data"]))
+
+
+def _check_same_reading(
+    checkpoint: Checkpoint, earlier: TrainingConfig, config: TrainingConfig, now: dict[str, Any]
+) -> None:
+    """Refuse other samples from the same keys, where an upgrade may be all that has changed."""
+    then = checkpoint.manifest.extra["data"]
+    theirs, ours = map(_keys_of_samples, (earlier, config))
+    is_upgraded = then.get("transformers") != now["transformers"]
+    if not is_upgraded or theirs != ours or then["identity"] == now["identity"]:
+        return
+    if then["kind"] == "text" and now["kind"] in ("documents", "chats"):
+        raise CheckpointError(
+            f"{checkpoint.folder} was trained on the characters of files that are now read as "
+            "records; to go on as it was, rename them to .txt, or to go on with their records, "
+            "give them another path in input_dir"
+        )
+    # A conversation keeps its place whatever its tokens are, and a window of text does not.
+    if now["kind"] in ("text", "documents") and configured_tokenizer(config):
+        back = (
+            f"install transformers {then['transformers']}"
+            if "transformers" in then
+            else "copy the tokenizer's files to a folder, set tokenizer_class to TokenizersBackend "
+            "in its tokenizer_config.json, and name that folder in Model.tokenizer"
+        )
+        onward = "give it another path in input_dir"
+        if not config.Model.tokenizer:
+            onward = f"set Model.tokenizer to {config.Model.pretrained}"
+        raise CheckpointError(
+            f"{checkpoint.folder} had {then['identity']}, and with transformers "
+            f"{now['transformers']} the text has {now['identity']}, so all samples would shift. "
+            f"To go on as it was, {back}. If the text has changed, or to go on with the new "
+            f"tokens, {onward}"
+        )
+
+
+def _keys_of_samples(config: TrainingConfig) -> tuple[object, ...]:
+    dataset, model = config.Data.Train.dataset.model_dump(), config.Model
+    sizes = config.sequence_length, config.Engine.evaluates
+    return dataset, sizes, model.pretrained, model.tokenizer
 
 
 def check_model(checkpoint: Checkpoint, ours: dict[str, Any]) -> None:

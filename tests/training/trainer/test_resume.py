@@ -5,13 +5,19 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from paddle_pp_passes.errors import CheckpointError
 from paddle_pp_passes.pipeline import Pipeline
 from paddle_pp_passes.runtime.checkpoint import format as files
 from paddle_pp_passes.training.config import load_config
+from paddle_pp_passes.training.data.datasets import load_data
+from paddle_pp_passes.training.setup import build_setup
+from paddle_pp_passes.training.trainer import resume
 from tests.support.commands import losses, metrics, run, tiny, train_here
+from tests.support.pretrained import write_llama
 
 ONE_RANK = "Distributed.pp_degree=1", "Model.num_layers=1"
 RESUME = "Engine.save_load.ckpt_dir=out"
@@ -64,6 +70,35 @@ def test_another_seed_or_corpus_gets_a_warning_and_the_earlier_settings_stay():
     assert status == 0 and "Global.seed 1024, not 1" in errors and "other training data" in errors
     assert load_config("out/resolved-job.yaml").Global.seed == 1024
     assert load_config("out/resolved-job-from-step-000005.yaml").Global.seed == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "advice", "onward"),
+    [
+        ("a.txt", "TokenizersBackend", "Model.tokenizer=llama"),
+        ("a.csv", "rename them to .txt", "Data.Train.dataset.input_dir=./a.csv"),
+    ],
+)
+def test_samples_that_an_upgrade_has_changed_are_refused(name, advice, onward):
+    write_llama(Path("llama"))
+    Path(name).write_text("text\nsome more words")
+    keys = "Model.pretrained=llama", f"Data.Train.dataset={{input_dir: {name}, max_seq_len: 4}}"
+    config = load_config(None, keys, warn=str)
+    now = resume.describe_setup(config, build_setup(config).model, load_data(config))
+
+    def checkpoint(**data):
+        extra = now | {"data": {"kind": "text", "identity": "other tokens"} | data}
+        return SimpleNamespace(folder=Path("out"), manifest=SimpleNamespace(extra=extra))
+
+    with pytest.raises(CheckpointError, match=advice):
+        resume.check_resume(checkpoint(), config, now)
+    assert not resume.check_resume(checkpoint(identity=now["data"]["identity"]), config, now)
+    edited = checkpoint(transformers=now["data"]["transformers"])
+    for stored, job in (
+        (edited, config),
+        (checkpoint(), load_config(None, [*keys, onward], warn=str)),
+    ):
+        assert "other training data" in resume.check_resume(stored, job, now)[0]
 
 
 def test_only_the_last_checkpoints_are_kept(finished):
