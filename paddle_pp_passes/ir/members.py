@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from paddle_pp_passes.ir.step import reached
-from paddle_pp_passes.ir.step.state import State, slot_name
+from paddle_pp_passes.ir.step.state import State, StateKind, slot_name
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import TensorType
 
@@ -51,10 +51,17 @@ def member_views(unit: Unit, state: State) -> Iterator[State]:
             )
 
 
-def member_scalars(unit: Unit, scalar: State, bucket: str) -> Iterator[State]:
-    """For a slot such as Adam's power of beta: a copy for each member, all in one bucket."""
-    slot = str(scalar.slot)
+def member_scalars(unit: Unit, scalar: State) -> list[State]:
+    """For a stack's slot such as Adam's power of beta: a bucket, then each member's copy in it."""
+    slot, size, name = str(scalar.slot), scalar.type.numel, slot_name(scalar.name, "members")
     weight = unit.states[scalar.name.removesuffix(slot_name("", slot))]
-    for number, member in enumerate(member_views(unit, weight)):
-        view = bucket, number * scalar.type.numel
-        yield replace(scalar, name=slot_name(member.name, slot), key=member.key, view=view)
+    own = [
+        replace(scalar, name=slot_name(each.name, slot), key=each.key, view=(name, number * size))
+        for number, each in enumerate(member_views(unit, weight))
+    ]
+    kind = TensorType((len(own) * size,), scalar.type.dtype)
+    return own and [replace(as_bucket(scalar), name=name, type=kind), *own]
+
+
+def as_bucket(state: State) -> State:
+    return replace(state, kind=StateKind.BUCKET, key=None, slot=None)

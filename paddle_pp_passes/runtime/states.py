@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
 from paddle_pp_passes.ir import members
-from paddle_pp_passes.ir.step.state import WORKING_SLOT, State, StateKind, slot_name
+from paddle_pp_passes.ir.step.state import WORKING_SLOT, State, StateKind
 from paddle_pp_passes.ir.unit import Unit
-from paddle_pp_passes.ir.values import TensorType
 from paddle_pp_passes.paddle_internals.private import core
 from paddle_pp_passes.runtime.checkpoint.parts import Part
 
@@ -52,15 +50,12 @@ class StateStore:
                 self._add_members(self.unit, state)
 
     def _add_members(self, unit: Unit, stack: State) -> None:
-        self.states[stack.name] = replace(stack, kind=StateKind.BUCKET, key=None, slot=None)
+        self.states[stack.name] = members.as_bucket(stack)
         if stack.span:
             self.allocate(members.member_views(unit, stack))
-            return
-        name = slot_name(stack.name, "members")
-        if own := list(members.member_scalars(unit, stack, name)):
-            kind = TensorType((len(own) * stack.type.numel,), stack.type.dtype)
-            self.allocate([replace(self.states[stack.name], name=name, type=kind), *own])
-            self.shared_scalars[stack.name] = str(stack.key), name
+        elif own := members.member_scalars(unit, stack):
+            self.allocate(own)
+            self.shared_scalars[stack.name] = str(stack.key), own[0].name
 
     def adopt(self, state: State, dense_tensor: Any) -> None:
         """Let `state` live in the memory of an existing tensor."""

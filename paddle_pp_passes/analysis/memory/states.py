@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from paddle_pp_passes.analysis.memory.program import allocation_bytes
 from paddle_pp_passes.analysis.memory.report import LiveTensor, MemoryUse
-from paddle_pp_passes.ir import ops
+from paddle_pp_passes.ir import members, ops
 from paddle_pp_passes.ir.step.plan import RankPlan
 from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.unit import Fact, Unit
@@ -26,6 +26,9 @@ _KINDS = {
 def resident_tensors(unit: Unit, pipeline_rank: int) -> list[LiveTensor]:
     """One for each buffer; a bucket stands for its views."""
     states = [_between_steps(state) for state in unit.states_of(pipeline_rank)]
+    if unit.has(Fact.MODEL) and unit.model.stack_keys:
+        scalars = [each for each in states if not each.span and members.is_stacked(unit, each)]
+        states += [bucket for each in scalars for bucket in members.member_scalars(unit, each)[:1]]
     contents: dict[str, dict[MemoryUse, int]] = defaultdict(lambda: defaultdict(int))
     for state in states:
         if state.kind in _KINDS:

@@ -291,6 +291,30 @@ def test_a_rank_makes_only_its_own_experts_and_any_layout_resumes(form, shared_f
         both.train(1).pipe.save(shared_folder)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("form", [mixtures.zeroed_result, mixtures.skipping])
+def test_beside_tensor_parallelism(form):
+    options = {"mp_degree": 2, "tensor_parallel": {"first": "column"}}
+    both = Both(form, **options).train()
+    assert both.obstacles == [None]
+    both.pipe.check(*both.task.batch(4))
+
+
+@pytest.mark.gpus(4)
+@pytest.mark.parametrize(
+    ("form", "prepare"), [(mixtures.skipping, None), (mixtures.zeroed_result, freeze(range(4)))]
+)
+def test_in_half_precision(form, prepare):
+    options = {"dp_degree": 4, "ep_degree": 2, "sharding_stage": 1, "device": "gpu"}
+    both = Both(form, prepare=prepare, mix_precision={"dtype": "bfloat16"}, **options)
+    for _ in range(3):
+        batches, loss = both.plain_step()
+        assert both.pipe.step(*batches[both.pipe.dp_rank]) == pytest.approx(loss, rel=2e-2)
+    key, ours, plain = "layers.0.experts.3.0.weight", *map(weights_of, (both.pipe, both.models[1]))
+    np.testing.assert_array_equal(ours[key], plain[key])
+    both.pipe.check(*both.task.batch(4))
+
+
 @pytest.mark.gpus(4)
 @pytest.mark.parametrize("form", [mixtures.zeroed_result, mixtures.skipping])
 def test_on_gpus(form):
