@@ -21,12 +21,12 @@ from paddle_pp_passes.options import MixedPrecision
 from paddle_pp_passes.paddle_internals.private import _C_ops
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.passes.gradients import loss_scaling
+from paddle_pp_passes.passes.gradients.by_member import MemberUpdates
 from paddle_pp_passes.passes.gradients.hooks import apply_hooks, check_hooks
 from paddle_pp_passes.passes.gradients.updates import (
     ClipGroup,
     Updater,
     UpdateRewrite,
-    by_member,
     group_of,
 )
 from paddle_pp_passes.schedule import Kind
@@ -68,8 +68,13 @@ class FinishStep(Pass):
         keys = (key for w in weights for key in (w.members if w.key in apart else [w.key]))
         groups = list(dict.fromkeys(group_of(unit, key) for key in keys))
         by_stage: dict[int, list[Update]] = defaultdict(list)
+        stacks: dict[int, list[MemberUpdates]] = defaultdict(list)
         for update in unit.updates:
-            by_stage[update.stage] += by_member(unit, update) if update.key in apart else [update]
+            if update.key in apart:
+                stacks[update.stage].append(MemberUpdates(unit, update))
+                by_stage[update.stage] += stacks[update.stage][-1].updates
+            else:
+                by_stage[update.stage].append(update)
         names = sorted({name for names in unit.get(reached.FLAGS).values() for name in names})
         sums = {name: reached.running(name) for name in names} | {
             w.visits: reached.running_visits(w.visits, len(w.members)) for w in weights if w.visits
@@ -80,6 +85,8 @@ class FinishStep(Pass):
             stages = [s for s, owner in enumerate(unit.schedule.placement) if owner == rank]
             with builder.inserting(Label(Role.OPTIMIZE, stages[0], Kind.TOTALS)):
                 own = [update for stage in stages for update in by_stage[stage]]
+                for stack in (each for stage in stages for each in stacks[stage]):
+                    stack.before_norms()
                 if hooks:
                     apply_hooks(unit, hooks, own)
                 mean, squares, norm, flags = _agree_on_totals(unit, own, groups, sums)
@@ -89,7 +96,13 @@ class FinishStep(Pass):
                 factors = {group: _factor(group, mean, squares) for group in groups}
             for stage in stages:
                 label = Label(Role.OPTIMIZE, stage, Kind.OPTIMIZE)
+                with builder.inserting(label):
+                    for stack in stacks[stage]:
+                        stack.before_updates()
                 updater.insert(label, by_stage[stage], factors, flags)
+                with builder.inserting(label):
+                    for stack in stacks[stage]:
+                        stack.after_updates()
 
 
 @register_pass

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 
 import paddle
@@ -14,7 +13,7 @@ from paddle_pp_passes.frontend.model import Weight
 from paddle_pp_passes.frontend.optimizer import NormClip, ValueClip
 from paddle_pp_passes.ir import builder, labels
 from paddle_pp_passes.ir.labels import Label
-from paddle_pp_passes.ir.members import may_be_skipped, member_views
+from paddle_pp_passes.ir.members import may_be_skipped
 from paddle_pp_passes.ir.stencils import stencilled
 from paddle_pp_passes.ir.step import reached, state
 from paddle_pp_passes.ir.step.state import State, StateKind
@@ -34,20 +33,6 @@ def group_of(unit: Unit, key: str) -> ClipGroup:
     """The clip whose norm includes this weight's gradient, if any."""
     clip = unit.optimizer.clip(_weight(unit, key))
     return clip if isinstance(clip, NormClip) else None
-
-
-def by_member(unit: Unit, update: Update) -> list[Update]:
-    """In place of a stack's update: one for each member, on views of the stack's states."""
-    names = update.weight, update.gradient, state.slot_name(update.weight, state.WORKING_SLOT)
-    views = [
-        [replace(each, kind=StateKind.SHARD) for each in member_views(unit, whole)]
-        for whole in filter(None, map(unit.states.get, names))
-    ]
-    unit.states |= {each.name: each for own in views for each in own}
-    return [
-        replace(update, key=str(weight.key), weight=weight.name, gradient=gradient.name)
-        for weight, gradient in zip(*views[:2], strict=True)
-    ]
 
 
 def _weight(unit: Unit, key: str) -> Weight:
