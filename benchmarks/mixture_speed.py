@@ -5,8 +5,9 @@ python benchmarks/mixture_speed.py PYTHON [EXPERTS...]    # an interpreter with 
 Both train the same model from the same weights on the same micro-batches, which their losses must
 show, with the same allocator and MKL settings. Ours is a pipeline of 2 ranks with the default
 options. Theirs is the fastest of each `experts_implementation`, as one process with 2 threads and
-as 2 data-parallel ranks. `batched_mm` copies a matrix for each row, and gets one step to show that
-it is slower. All take turns step by step, so a change in the machine's speed falls on both sides.
+as 2 data-parallel ranks. All take turns step by step, so a change in the machine's speed falls on
+both sides. Only `grouped_mm` runs unless EVERY_FORM is set: `eager` takes 8 times as long, and
+`batched_mm`, which copies a matrix for each row, 35 times.
 """
 
 from __future__ import annotations
@@ -28,11 +29,9 @@ from gpt_runs import CLIP_NORM, LEARNING_RATE, WEIGHT_DECAY, results_of
 from paddle_pp_passes.hardware.measured import processor_name
 from paddle_pp_passes.runtime.launch.tuning import rank_environment
 
-RANKS, WARM_UP_STEPS, STEPS = 2, 1, 5
-FORMS = ("grouped_mm threads", "grouped_mm ranks", "eager threads", "eager ranks")
-TRIED_ONCE = "batched_mm threads"
-FAR_BEHIND = 2
-"""A form that takes so many times as long as their best, once warm, is run no more."""
+RANKS, WARM_UP_STEPS, STEPS = 2, 2, 5
+IMPLEMENTATIONS = ("grouped_mm", *(("eager", "batched_mm") if os.environ.get("EVERY_FORM") else ()))
+FORMS = [f"{name} {layout}" for name in IMPLEMENTATIONS for layout in ("threads", "ranks")]
 
 
 class Mixture(NamedTuple):
@@ -89,7 +88,7 @@ def _run_rank(request: dict[str, Any], report: Any) -> None:
     weights = {key: value.numpy() for key, value in model.state_dict().items()}
     np.savez(Path(request["folder"], f"{rank}.npz"), batches=batches, **weights)
     pipe = pp.Pipeline(model, *rest, pp_degree=RANKS, accumulate_steps=shape.microbatches)
-    steps, forms = defaultdict(list), [*FORMS, TRIED_ONCE]
+    steps = defaultdict(list)
     with subprocess.Popen(
         [*request["command"], rank],
         env=request["environment"],
@@ -98,16 +97,14 @@ def _run_rank(request: dict[str, Any], report: Any) -> None:
         text=True,
     ) as peer:
         assert peer.stdout is not None
-        for step, batch in enumerate(batches):
+        for batch in batches:
             started = time.perf_counter()
             loss = pipe.step(*batch)
             steps["ours"].append((time.perf_counter() - started, loss))
-            for form in forms:
+            for form in FORMS:
                 print(form, file=peer.stdin, flush=True)
                 steps[form].append(json.loads(peer.stdout.readline()))
                 report({"kind": "alive"})
-            limit = FAR_BEHIND * min(steps[form][-1][0] for form in forms)
-            forms = [form for form in forms if steps[form][-1][0] < limit] if step else [*FORMS]
     report({"kind": "result", "steps": steps})
 
 
@@ -125,8 +122,8 @@ def time_all(python: str, shape: Mixture) -> dict[str, float]:
     found, expected = {}, [loss for _, loss in result["steps"]["ours"]]
     for name, steps in result["steps"].items():
         seconds, losses = zip(*steps, strict=True)
-        np.testing.assert_allclose(losses, expected[: len(losses)], rtol=2e-4, err_msg=name)
-        found[name] = median(seconds[WARM_UP_STEPS:] or seconds)
+        np.testing.assert_allclose(losses, expected, rtol=2e-4, err_msg=name)
+        found[name] = median(seconds[WARM_UP_STEPS:])
     return found
 
 

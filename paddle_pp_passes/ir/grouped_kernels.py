@@ -1,7 +1,7 @@
 """What the Python ops of `grouped.py` run: a product for each expert, on views of the operands.
 
 The counts are in host memory. On a GPU these launch eager kernels on the compute stream, and wait
-for nothing. On the CPU they use NumPy, since only one thread has Paddle's eager mode.
+for nothing. On the CPU they use NumPy, unless the target has kernels of its own.
 """
 
 from __future__ import annotations

@@ -105,7 +105,7 @@ def _copy(op: Operation, operands: Sequence[Value], shapes: Sequence[Sequence[in
 def _elementwise(batch: RowBatch, value: Value, own: Roles, copies: Copies) -> Evaluated:
     op, shape = _maker(value), roles.of_one_row(value, own)
     if ops.short_name(op) == "swiglu" and not op.operand_source(1).initialized():
-        return _along_rows(batch, value, own, copies)
+        return _of_halves(batch, value, own, copies)
     parts, short = _operands(batch, value, own, copies), _without_leading_ones(shape)
     if not any(isinstance(each, Rows) for each in parts):
         parts[0] = batch.repeated(parts[0])  # type: ignore[arg-type]
@@ -118,6 +118,17 @@ def _elementwise(batch: RowBatch, value: Value, own: Roles, copies: Copies) -> E
     ]
     made = _copy(op, operands, [(batch.size, *short)] * op.num_results())  # type: ignore[arg-type]
     return _made_from(made[[*map(value.is_same, op.results())].index(True)], shape, parts)
+
+
+def _of_halves(batch: RowBatch, value: Value, own: Roles, copies: Copies) -> Evaluated:
+    """`swiglu` works on the last axis, so the rows need no copy into the model's shape."""
+    (found, absent), shape = _operands(batch, value, own, copies), roles.of_one_row(value, own)
+    if not isinstance(found, Rows) or isinstance(absent, Rows):
+        return _along_rows(batch, value, own, copies)
+    short = _without_leading_ones(found.shape)
+    halved = batch.size, *short[:-1], shape[-1]
+    (made,) = _copy(_maker(value), [found.shaped(short), absent], [halved])
+    return _made_from(made, shape, [found])
 
 
 def _along_rows(batch: RowBatch, value: Value, own: Roles, copies: Copies) -> Evaluated:

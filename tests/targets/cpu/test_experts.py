@@ -12,6 +12,7 @@ from tests.passes.experts.test_recognise import Turned
 from tests.support import mixtures
 from tests.support.problems import tokens
 from tests.support.reference import Problem, assert_trains_like_plain_paddle, sgd
+from tests.targets.cpu.test_native import kernels
 
 
 @pytest.fixture(autouse=True)
@@ -50,12 +51,27 @@ def test_a_turned_matrix_and_a_gradient_that_is_stored():
     assert products(pipe).keys() == {("F", "product_transposed"), ("B", "product"), ("B", "outer")}
 
 
+def llama(experts, inner):
+    config = LlamaConfig(
+        *(32, 64, 2, 2, 64),
+        num_experts=experts,
+        num_experts_per_tok=4,
+        expert_hidden_size=inner,
+        initializer_range=0.1,
+    )
+    return Problem(lambda: Llama(config), lambda rng, n: tokens(rng, n, length=64), ())
+
+
+@pytest.mark.parametrize("experts", [6, 64], ids=["about the most for our loops", "a few"])
+def test_any_number_of_rows_for_an_expert(experts, monkeypatch):
+    monkeypatch.setenv("MKL_NUM_THREADS", "1")
+    pipe, _ = assert_trains_like_plain_paddle(llama(experts, 48), accumulate_steps=2)
+    assert kernels(pipe._training)["swiglu_of_halves_grad"] == 2
+
+
 @pytest.mark.parametrize("fused_kernels", [True, False])
 def test_the_memory_estimate_is_exact(fused_kernels):
-    config = LlamaConfig(
-        32, 64, 2, 2, 64, num_experts=16, num_experts_per_tok=4, expert_hidden_size=64
-    )
-    task = Problem(lambda: Llama(config), lambda rng, samples: tokens(rng, samples, length=64), ())
+    task = llama(16, 64)
     options = {"accumulate_steps": 2, "fused_kernels": fused_kernels}
     estimated, measured = estimated_and_measured(task, sgd, task.batch(4), **options)
     assert estimated == measured

@@ -29,6 +29,11 @@ def _attention_shape(op: Operation) -> dict[int, list[Extent]]:
     return {0: [(query, 0), (query, 1), op.result(0).shape[2]]}
 
 
+def _halved_shape(op: Operation) -> dict[int, list[Extent]]:
+    x = op.operand_source(0)
+    return {0: [*((x, axis) for axis in range(x.ndim - 1)), x.shape[-1] // 2]}
+
+
 _ADDED_PRODUCT = OpTraits(family=Family.MATMUL, flops=_added_product_flops)
 _ATTENTION = OpTraits(family=Family.ATTENTION, flops=attention_flops)
 
@@ -43,6 +48,8 @@ ENTRIES: Entries = [
         for name in ("pp_layer_norm", "pp_rms_norm", "pp_gelu", "pp_swiglu", "pp_rotate")
         for entry in _with_grad(name, OpTraits())
     ),
+    ("custom_op.pp_swiglu_of_halves", OpTraits(result_shapes=_halved_shape)),
+    ("custom_op.pp_swiglu_of_halves_grad", OpTraits(result_shapes=_like_operands)),
     *_with_grad("pp_dropout", OpTraits()),
     ("custom_op.pp_add_product", _ADDED_PRODUCT),
     ("custom_op.pp_add_linear", _ADDED_PRODUCT),

@@ -12,7 +12,7 @@ from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOut
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.sizes import Sizes
 from paddle_pp_passes.ir.unit import Fact, Unit
-from paddle_pp_passes.ir.values import Operation, Program, Value
+from paddle_pp_passes.ir.values import FREE, Operation, Program, Value
 from paddle_pp_passes.options import Fusions
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.passes.graph import rewriting
@@ -59,6 +59,7 @@ class _Finder:
             (True, self._dropout, ("dropout",)),
             (fusions.rms_norm, self._root, ("rsqrt", "sqrt")),
             (fusions.swiglu, self._silu, ("silu", "swish")),
+            (fusions.swiglu, self._swiglu, ("swiglu",)),
             (fusions.rotary_embedding, self._concat, ("concat",)),
             (options.flash_attention, self._softmax, ("softmax",)),
         ]
@@ -109,6 +110,11 @@ class _Finder:
     def _silu(self, op: Operation) -> None:
         if found := layers.find_swiglu(op, self._sizes):
             self._call("SwiGLU", op, found.result, "pp_swiglu", found.gate, found.up)
+
+    def _swiglu(self, op: Operation) -> None:
+        x, other = op.operands_source()
+        if not other.initialized() and x.shape[-1] != FREE:
+            self._call("SwiGLU", op, op.result(0), "pp_swiglu_of_halves", x)
 
     def _concat(self, op: Operation) -> None:
         if (found := layers.find_rotation(op, self._constants, self._sizes)) is None:

@@ -26,25 +26,57 @@ Tensors GeluGrad(const Tensor& input, const Tensor& out_grad) {
   return {result};
 }
 
+inline void Gate(int64_t count, const float* gate, const float* up, float* out) {
+  Each(count, [&](int64_t i) { out[i] = gate[i] * Sigmoid(gate[i]) * up[i]; });
+}
+
+inline void GateGrad(int64_t count, const float* gate, const float* up, const float* dy,
+                     float* gate_grad, float* up_grad) {
+  Each(count, [&](int64_t i) {
+    const float open = Sigmoid(gate[i]);
+    gate_grad[i] = dy[i] * up[i] * open * (1 + gate[i] * (1 - open));
+    up_grad[i] = dy[i] * gate[i] * open;
+  });
+}
+
 Tensors SwiGlu(const Tensor& gates, const Tensor& ups) {
   Tensor result = Empty(gates.shape());
   PD_CHECK(gates.shape() == ups.shape(), "SwiGLU's operands differ in shape");
-  const float *gate = In(gates), *up = In(ups);
-  float* out = Out(result);
-  Each(gates.numel(), [&](int64_t i) { out[i] = gate[i] * Sigmoid(gate[i]) * up[i]; });
+  Gate(gates.numel(), In(gates), In(ups), Out(result));
   return {result};
 }
 
 Tensors SwiGluGrad(const Tensor& gates, const Tensor& ups, const Tensor& out_grad) {
   Tensors results{Empty(gates.shape()), Empty(gates.shape())};
-  const float *gate = In(gates), *up = In(ups), *dy = In(out_grad);
-  float *gate_grad = Out(results[0]), *up_grad = Out(results[1]);
-  Each(gates.numel(), [&](int64_t i) {
-    const float open = Sigmoid(gate[i]);
-    gate_grad[i] = dy[i] * up[i] * open * (1 + gate[i] * (1 - open));
-    up_grad[i] = dy[i] * gate[i] * open;
-  });
+  GateGrad(gates.numel(), In(gates), In(ups), In(out_grad), Out(results[0]), Out(results[1]));
   return results;
+}
+
+Shapes HalfShape(const Shape& x) {
+  Shape half = x;
+  half.back() /= 2;
+  return {half};
+}
+
+// The gate is the first half of each row.
+Tensors SwiGluOfHalves(const Tensor& input) {
+  Tensor result = Empty(HalfShape(input.shape())[0]);
+  const int64_t rows = Rows(input), half = Width(result);
+  const float* x = In(input);
+  float* out = Out(result);
+  for (int64_t row = 0; row < rows; ++row, x += 2 * half) Gate(half, x, x + half, out + row * half);
+  return {result};
+}
+
+Tensors SwiGluOfHalvesGrad(const Tensor& input, const Tensor& out_grad) {
+  Tensor result = Empty(input.shape());
+  const int64_t rows = Rows(input), half = Width(out_grad);
+  const float *x = In(input), *dy = In(out_grad);
+  float* dx = Out(result);
+  for (int64_t row = 0; row < rows; ++row, x += 2 * half, dx += 2 * half) {
+    GateGrad(half, x, x + half, dy + row * half, dx, dx + half);
+  }
+  return {result};
 }
 
 // `input` is [batch, sequence, heads, head size], and the tables have a row for each position,
@@ -92,6 +124,18 @@ PD_BUILD_GRAD_OP(pp_swiglu)
     .Inputs({"gate", "up", pp::Grad("out")})
     .Outputs({pp::Grad("gate"), pp::Grad("up")})
     .SetKernelFn(PD_KERNEL(pp::SwiGluGrad));
+
+PD_BUILD_OP(pp_swiglu_of_halves)
+    .Inputs({"x"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(pp::SwiGluOfHalves))
+    .SetInferShapeFn(PD_INFER_SHAPE(pp::HalfShape))
+    .SetInferDtypeFn(PD_INFER_DTYPE(pp::FirstDtype<>));
+
+PD_BUILD_GRAD_OP(pp_swiglu_of_halves)
+    .Inputs({"x", pp::Grad("out")})
+    .Outputs({pp::Grad("x")})
+    .SetKernelFn(PD_KERNEL(pp::SwiGluOfHalvesGrad));
 
 PD_BUILD_OP(pp_rotate)
     .Inputs({"x", "cos", "sin"})

@@ -1,6 +1,12 @@
 // Products of rows that are sorted by expert, each with its expert's matrix.
 #include "ops.h"
 
+// With AVX-512, MKL's kernels are twice as wide as ours.
+#if defined(__AVX2__) && defined(__FMA__) && !defined(__AVX512F__)
+#define PP_FEW_ROWS
+#include "few_rows.h"
+#endif
+
 namespace pp {
 
 // Calls visit(expert, first row, rows) for the experts that have rows.
@@ -26,8 +32,15 @@ Tensors GroupedProduct(const Tensor& rows, const Tensor& matrices, const Tensor&
   Tensor result = Empty(GroupedShape<kTransposed>(rows.shape(), matrices.shape(), {})[0]);
   const int64_t k = Width(rows), n = Width(result);
   EachExpert(counts, rows, [&](int64_t expert, int64_t first, int64_t m) {
-    const Matrix matrix{In(matrices) + expert * k * n, Width(matrices), kTransposed};
-    Multiply(m, n, k, 1, {In(rows) + first * k, k}, matrix, 0, Out(result) + first * n, n);
+    const float *own = In(rows) + first * k, *matrix = In(matrices) + expert * k * n;
+    float* out = Out(result) + first * n;
+#ifdef PP_FEW_ROWS
+    if (few_rows::Serves(m, kTransposed ? n : k, kTransposed ? k : n)) {
+      if (kTransposed) return few_rows::MultiplyTransposed(m, n, k, own, matrix, out, matrix + k * n);
+      return few_rows::Multiply<false>(m, n, k, own, k, 1, matrix, out, matrix + k * n);
+    }
+#endif
+    Multiply(m, n, k, 1, {own, k}, {matrix, kTransposed ? k : n, kTransposed}, 0, out, n);
   });
   return {result};
 }
@@ -36,8 +49,14 @@ Tensors GroupedProduct(const Tensor& rows, const Tensor& matrices, const Tensor&
 void AddGroupedOuter(const Tensor& left, const Tensor& right, const Tensor& counts, Tensor& total) {
   const int64_t m = Width(left), n = Width(right);
   EachExpert(counts, left, [&](int64_t expert, int64_t first, int64_t k) {
-    Multiply(m, n, k, 1, Matrix{In(left) + first * m, m}.transposed(), {In(right) + first * n, n},
-             1, Out(total) + expert * m * n, n);
+    const float *a = In(left) + first * m, *b = In(right) + first * n;
+    float* out = Out(total) + expert * m * n;
+#ifdef PP_FEW_ROWS
+    if (few_rows::Serves(k, m, n)) {
+      return few_rows::Multiply<true>(m, n, k, a, 1, m, b, out, out + m * n);
+    }
+#endif
+    Multiply(m, n, k, 1, Matrix{a, m}.transposed(), {b, n}, 1, out, n);
   });
 }
 
