@@ -90,6 +90,11 @@ class Mark(Enum):
     """From the first to the second, a rank works on its peers' rows, and no stage may end."""
     EARLY = "pp_early"
     """A split backward runs it in I, even if only a weight's gradient needs it."""
+    PERMUTATION = "pp_permutation"
+    DISTINCT = "pp_distinct"
+    """It makes indices, none of them twice."""
+    INVERSE = "pp_inverse"
+    """A `scatter` that inverts its indices. What its other entries gather is never read."""
 
 
 def mark(op: Operation, kind: Mark) -> None:

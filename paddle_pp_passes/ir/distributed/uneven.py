@@ -25,6 +25,14 @@ class _End(NamedTuple):
     """The row that each padded one is a copy of. Padding is never read, so any row serves."""
     unpad: Value
 
+    @classmethod
+    def of(cls, unpad: Value, rows: Value, any_rows: Value) -> _End:
+        """The marks let a target gather the gradients too."""
+        pad = paddle.scatter(any_rows, unpad, rows)
+        labels.mark(pad.get_defining_op(), Mark.INVERSE)
+        labels.mark(unpad.get_defining_op(), Mark.DISTINCT)
+        return cls(pad, unpad)
+
 
 class Route(NamedTuple):
     """Where rows go, and come back from. One route serves any number of tensors.
@@ -68,10 +76,9 @@ class Route(NamedTuple):
 
         starts = paddle.cumsum(sent, 0) - sent
         limit = sent.sum() + 1 if may_be_empty else sent.sum()
-        sender = _End(
-            (starts.unsqueeze(1) + slots).flatten() % limit,
-            paddle.cumsum(ones, 0) - ones + paddle.gather(firsts - starts, groups // each),
-        )
+        every, pad = paddle.cumsum(ones, 0) - ones, (starts.unsqueeze(1) + slots).flatten() % limit
+        places = every + paddle.gather(firsts - starts, groups // each)
+        sender = _End(pad, places) if may_be_empty else _End.of(places, every, pad)
 
         # A block has one member's rows for one group. They come by member, and are wanted by group.
         lengths = arriving.transpose([1, 0]).flatten()
@@ -80,7 +87,7 @@ class Route(NamedTuple):
         blocks = _C_ops.searchsorted(ends, rows, False, True)
         unpad = rows + paddle.gather(arrived_ends.transpose([1, 0]).flatten() - ends, blocks)
         any_rows = (firsts.unsqueeze(1) + slots).flatten() % own.sum()
-        receiver = _End(paddle.scatter(any_rows, unpad, rows), unpad)
+        receiver = _End.of(unpad, rows, any_rows)
         return cls(ring, degree, sender, receiver, blocks // degree, on_host[2:], may_be_empty)
 
     def forth(self, rows: Value, *, feeds_products: bool = False) -> Value:

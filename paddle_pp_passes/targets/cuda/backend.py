@@ -11,6 +11,7 @@ from paddle_pp_passes.targets.cuda.fusions.experts import AvoidDrains
 from paddle_pp_passes.targets.cuda.fusions.forward import FuseForward
 from paddle_pp_passes.targets.cuda.fusions.keep_limits import KeepLimits
 from paddle_pp_passes.targets.cuda.fusions.packing import PackProducts
+from paddle_pp_passes.targets.cuda.fusions.rows import MoveRows
 from paddle_pp_passes.targets.cuda.fusions.weight_gradients import FuseWeightGradients
 from paddle_pp_passes.targets.cuda.target import cuda_machine
 from paddle_pp_passes.targets.cuda.upload import UploadMessages
@@ -40,7 +41,8 @@ class CUDABackend(Backend):
         products = (
             [FuseWeightGradients(in_place=in_place)] if options.fusions.weight_gradient else []
         )
-        return [*products, AddEmbeddingRows(in_place=in_place)]
+        moves = [MoveRows()] if options.fused_kernels else []
+        return [*products, AddEmbeddingRows(in_place=in_place), *moves]
 
     def job_passes(self, options: PipelineOptions) -> list[Pass]:
         return [UploadMessages()]

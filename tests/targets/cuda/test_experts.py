@@ -7,10 +7,12 @@ import paddle
 import pytest
 from paddle import nn
 
-from paddle_pp_passes.ir import grouped, ops
+from paddle_pp_passes.ir import grouped, labels, ops
 from paddle_pp_passes.ir.distributed import streams
+from paddle_pp_passes.ir.values import dtype_name
 from tests.support import mixtures
 from tests.support.gpus import no_host_waits
+from tests.support.llama import EXPERTS, llama_problem
 from tests.support.reference import Problem, assert_trains_like_plain_paddle
 from tests.targets.cuda.test_training import assert_step_rounds_like
 
@@ -49,6 +51,7 @@ def test_the_host_never_waits_for_the_whole_device(form, options):
     [
         ("bfloat16", {"pp_degree": 2}),
         ("bfloat16", {"dp_degree": 2, "sharding_stage": 2}),
+        ("bfloat16", {"dp_degree": 2, "ep_degree": 2}),
         ("float16", {"pp_degree": 2}),
     ],
     ids=str,
@@ -76,6 +79,41 @@ def test_a_layer_has_one_download_and_adds_its_gradients_in_w():
         ("F", streams.DOWNLOAD): 1
     }
     assert (found["W", grouped.ADD_OUTER], found["W", grouped.OUTER]) == (2, 0)
+
+
+def test_spread_rows_move_in_half_precision_and_are_never_added_atomically():
+    unit = (
+        llama_problem(**EXPERTS)
+        .fixed()
+        .compile(
+            device="gpu",
+            hardware="h100",
+            dp_degree=2,
+            ep_degree=2,
+            mix_precision={"dtype": "bfloat16"},
+        )
+    )
+    moves = Counter(
+        (ops.short_name(op), dtype_name(op.result(0).dtype))
+        for op in ops.ops_of(unit.program)
+        if labels.layer(op) == "layers.0.mlp.experts"
+        if any(word in op.name() for word in ("gather", "scatter", "index_", "embedding"))
+        if op.result(0).ndim > 1 and op.result(0).shape[-1] > 1
+    )
+    assert moves == {
+        ("gather", "bfloat16"): 5,
+        ("scatter", "bfloat16"): 2,
+        ("embedding", "bfloat16"): 2,
+    }
+
+
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize(("free_axes", "recompute"), [((), False), ((0, 1), True)])
+def test_spread_experts_get_the_gradients_of_plain_paddle(free_axes, recompute):
+    task = mixtures.problem(mixtures.dense_bmm, free_axes=free_axes)
+    assert_trains_like_plain_paddle(
+        task, device="gpu", dp_degree=2, ep_degree=2, recompute=recompute
+    )
 
 
 class Ranked(nn.Layer):

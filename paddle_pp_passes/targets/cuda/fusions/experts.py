@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import paddle
 
-from paddle_pp_passes.ir import builder, grouped, ops
+from paddle_pp_passes.ir import builder, grouped, labels, ops
 from paddle_pp_passes.ir.distributed import streams
-from paddle_pp_passes.ir.labels import Label
+from paddle_pp_passes.ir.labels import Label, Mark
 from paddle_pp_passes.ir.replacement import Replacement, replace_ops
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, Value, ValueId, dtype_name, value_id
@@ -71,5 +71,7 @@ def _sorted_twice(op: Operation) -> list[Value | None]:
     with builder.seen_as_float32([twice]):
         values, order = _C_ops.argsort(twice, axis, attributes["descending"], attributes["stable"])
     builder.retype(values, dtype_name(twice.dtype))
-    pairs = zip(op.results(), (values, order), strict=True)
-    return [None if old.use_empty() else new[0] for old, new in pairs]
+    first = order[0]
+    if op.has_attr(grouped.KEYS_BELOW):
+        labels.mark(first.get_defining_op(), Mark.PERMUTATION)
+    return [None if op.result(0).use_empty() else values[0], first]
