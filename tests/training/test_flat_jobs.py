@@ -196,6 +196,24 @@ def test_a_layout_is_written_in_the_files_own_keys(generation, layout):
     assert any("refuses" in line for line in unsaid) == (layout.sharding_stage == 2)
 
 
+@pytest.mark.parametrize("named", ["base", None])
+def test_a_factory_stands_beside_the_flat_keys(named):
+    own = "Model: {factory: 'own:make', args: {width: 3}}\n"
+    flat = f"model_name_or_path: {named}\n" if named else ""
+    Path("job.yaml").write_text(own + flat + "train_dataset_path: a\nlearning_rate: 0.5")
+    file = ConfigFile.read("job.yaml")
+    config = file.config(warn=str)
+    assert (config.Model.tokenizer, config.Model.lora) == (named, None)
+    assert config.Optimizer.lr.peak == 0.5
+    assert load_config("job.yaml", ["fine_tuning=LoRA"], warn=str).Model.lora
+    Path("new.yaml").write_text(with_layout(file.flat, config)[0])
+    assert load_config("new.yaml", warn=str).Model.args == {"width": 3}
+
+    Path("job.yaml").write_text(own + "max_steps: 3")
+    with pytest.raises(ConfigError, match=r"did you mean Engine\.max_steps"):
+        load_config("job.yaml")
+
+
 def test_commands_that_read_no_data_need_only_the_models_config():
     Path("base").mkdir()
     write_config(Path("base"))

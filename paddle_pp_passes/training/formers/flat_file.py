@@ -5,11 +5,17 @@ from __future__ import annotations
 import copy
 import difflib
 from pathlib import Path
+from typing import Any
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.training.formers import other_keys
 from paddle_pp_passes.training.formers.arguments import OLDER_NAMES, TrainerArguments, spellings
-from paddle_pp_passes.training.formers.translation import KEYS, our_keys, overruled_keys
+from paddle_pp_passes.training.formers.translation import (
+    KEYS,
+    for_own_model,
+    our_keys,
+    overruled_keys,
+)
 from paddle_pp_passes.training.schema import TrainingConfig
 from paddle_pp_passes.training.unused_keys import Unused
 from paddle_pp_passes.training.validation import OWN_KEYS, validate
@@ -24,8 +30,12 @@ _FLEET_DEFAULTS = {"learning_rate": 1e-5, "weight_decay": 0.1, "adam_beta2": 0.9
 def is_flat(document: Document) -> bool:
     """Overrides do not count: they may hold keys of either kind."""
     names = {name for name in document.values if document.origins.get(name, "-o") != "-o"}
-    has_sections = any(name in OWN_KEYS for name in names)
-    return "model_name_or_path" in names or bool(_READ & {*document.values} and not has_sections)
+    if not any(name in OWN_KEYS for name in names):
+        return bool(_READ & {*document.values})
+    # A key that we have too, such as max_steps, is more likely one that has lost its section.
+    only_theirs = _READ - {key.rpartition(".")[2] for key in OWN_KEYS}
+    has_factory = Document(copy.deepcopy(document.values)).pop("Model.factory")
+    return "model_name_or_path" in names or bool(has_factory and names & only_theirs)
 
 
 class FlatFile:
@@ -64,6 +74,8 @@ class FlatFile:
         values = our_keys(args, is_older=self.is_older)
         if own.pop("Global.global_batch_size") or own.pop("Global.local_batch_size"):
             del values["Engine.accumulate_steps"]
+        if own.pop("Model.factory"):
+            values |= for_own_model(args)
         if not (args.model_name_or_path or self._sections.get("Model")):
             raise ConfigError("model_name_or_path is required: a Hugging Face name or a folder")
         if template := values.get("Data.Train.dataset.chat_template"):
@@ -120,6 +132,15 @@ class FlatFile:
         if args.lora_alpha > 0:
             found.departures.append("lora_alpha counts here, while PaddleFormers' SFT ignores it")
         return found
+
+    def factories(self) -> dict[str, Any]:
+        """The sections, with only the keys that name a user's model and data."""
+        own, kept = self._own_keys(), Document()
+        for section in ("Model", "Data.Train.dataset", "Data.Eval.dataset"):
+            for key in (f"{section}.{name}" for name in ("factory", "args", "input_spec")):
+                if value := own.pop(key):
+                    kept.set(key, value)
+        return kept.values
 
     def _check_template(self, name: str) -> None:
         from paddle_pp_passes.training.data.templates import NAMES  # It loads NumPy.

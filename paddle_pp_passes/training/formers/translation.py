@@ -57,6 +57,14 @@ def our_keys(args: TrainerArguments, *, is_older: bool) -> dict[str, Any]:
     return values | _layout(args, is_older=is_older)
 
 
+def for_own_model(args: TrainerArguments) -> dict[str, Any]:
+    """In place of some of `our_keys`. LoRA is the default only of their command line's models."""
+    unset = ["pretrained", "from_scratch", "hidden_dropout_prob", "attention_probs_dropout_prob"]
+    unset += [] if args.fine_tuning or args.lora else ["lora"]
+    tokenizer = args.tokenizer_name_or_path or args.model_name_or_path
+    return {f"Model.{name}": None for name in unset} | {"Model.tokenizer": tokenizer}
+
+
 def _positive(number: float | None) -> float | None:
     """They leave a number unset with -1 or 0."""
     return number if number and number > 0 else None

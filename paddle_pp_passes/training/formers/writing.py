@@ -19,6 +19,7 @@ def with_layout(flat: FlatFile, config: TrainingConfig) -> tuple[str, list[str]]
     """The text of `flat` with the layout of `config`, and a line for each thing that it lacks."""
     changes = {flat.spelling(name): value for name, value in _layout(flat, config).items()}
     values = {key: value for key, value in (flat.values | changes).items() if value is not None}
+    values |= flat.factories()
     return dump_yaml(values), [*_beyond_their_runtime(config), *_beyond_their_keys(values, config)]
 
 
