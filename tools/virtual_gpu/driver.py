@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from .build import LIBRARY
 
@@ -18,6 +22,8 @@ _SIGNATURES = {
     "TakeHostWaits": (ctypes.c_char_p, ()),
     "TakeHeldSMs": (ctypes.c_int, ()),
     "RunAhead": (None, ()),
+    "StartTrace": (None, (ctypes.c_double,)),
+    "StopTrace": (ctypes.c_char_p, ()),
     "NewTimestamp": (ctypes.c_void_p, ()),
     "DeleteTimestamp": (None, (ctypes.c_void_p,)),
     "RecordTimestamp": (None, (ctypes.c_void_p, ctypes.c_int)),
@@ -68,6 +74,27 @@ def take_held_sms() -> int:
 def run_ahead() -> None:
     """From now on a blocked stream does not hold up the host, and results are garbage."""
     _plugin().RunAhead()
+
+
+class Traced(NamedTuple):
+    """A kernel or an all-to-all, with the job that launched it and the seconds at which it ran."""
+
+    op: str
+    job: str
+    start: float
+    end: float
+
+
+@contextmanager
+def tracing(bytes_per_second: float = math.inf) -> Iterator[list[Traced]]:
+    """All-to-alls in the block send at this rate. The list is filled when it ends."""
+    traced: list[Traced] = []
+    _plugin().StartTrace(1 / bytes_per_second)
+    try:
+        yield traced
+    finally:
+        rows = (line.split("\t") for line in _plugin().StopTrace().decode().splitlines())
+        traced += (Traced(op, job, float(start), float(end)) for op, job, start, end in rows)
 
 
 class Event:

@@ -39,6 +39,10 @@ int TakeHeldSMs() { return open_receives.TakeHeldSMs(); }
 
 void RunAhead() { host_runs_ahead = true; }
 
+void StartTrace(double seconds_per_byte) { trace.Start(seconds_per_byte); }
+
+const char* StopTrace() { return ForPython(trace.Stop()); }
+
 Timestamp* NewTimestamp() { return new Timestamp; }
 
 void DeleteTimestamp(Timestamp* timestamp) { delete timestamp; }

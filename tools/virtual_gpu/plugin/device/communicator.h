@@ -4,6 +4,7 @@
 
 #include <sys/stat.h>
 
+#include "checks/trace.h"
 #include "device/nccl_traits.h"
 #include "device/streams.h"
 #include "paddle/phi/backends/device_ext.h"
@@ -160,7 +161,10 @@ class Communicator {
     size_t bytes = part.bytes();
     Launch(stream, "all_to_all", in, bytes * size_, out, bytes * size_, [=](const Op& op) {
       auto all = Exchange(Header(op.name, op, part), in, bytes);
+      double start = Trace::Now();  // Not the wait for the peers.
+      trace.CrossLink(bytes * (size_ - 1));
       std::memcpy(memory.Contents(out), all.data(), all.size());
+      trace.Add(op, start);
     });
   }
 

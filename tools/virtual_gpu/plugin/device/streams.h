@@ -13,6 +13,7 @@
 
 #include "checks/deadlocks.h"
 #include "checks/races.h"
+#include "checks/trace.h"
 #include "device/memory.h"
 
 namespace virtual_gpu {
@@ -173,10 +174,7 @@ class Timestamp {
   void Record(Stream* stream) {
     auto seconds = std::make_shared<std::atomic<double>>(kPending);
     std::atomic_store(&seconds_, seconds);
-    auto note = [seconds] {
-      using std::chrono::steady_clock;
-      *seconds = std::chrono::duration<double>(steady_clock::now().time_since_epoch()).count();
-    };
+    auto note = [seconds] { *seconds = Trace::Now(); };
     if (Stream::IsReached(stream->End())) return note();
     stream->Enqueue({report.InCurrentJob("an event"), note, {}});
   }

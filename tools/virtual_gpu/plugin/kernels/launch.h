@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checks/guards.h"
+#include "checks/trace.h"
 #include "kernels/cuda_traits.h"
 #include "kernels/host_views.h"
 #include "paddle/phi/backends/context_pool.h"
@@ -165,7 +166,9 @@ inline void Launch(DeviceKernel& kernel, const Call& call, const RunOnCpu& run) 
   AddAccesses(accesses, call.inputs, false);
   running_op = op;
   std::vector<GuardZone> zones = FillGuardZones(call);
+  double start = Trace::Now();
   Compute(kernel, call, run);
+  trace.Add(op, start);
   for (const GuardZone& zone : zones) zone.Check();
   for (const GuardZone& zone : zones) zone.Clear();
   AddAccesses(accesses, call.outputs, true);
