@@ -75,5 +75,8 @@ def _most_to_gain(unit: Unit) -> float:
     """The average rank's idle time, less what the further jobs would take."""
     workload = unit.get(SCHEDULE_SEARCH).workload
     work = sum(stage.f.seconds + stage.b.seconds for stage in workload.stages) / unit.num_stages
+    if workload.phases:  # Two stages let pairs fit, and those may hide all of the all-to-alls.
+        jobs = (job for f, _, _, b in workload.phases for job in (f, b))
+        work = sum(phase.seconds for job in jobs for phase in job) / unit.num_stages
     overhead = _JOBS_PER_STAGE * CostModel(unit).hardware.job_seconds
     return _seconds(unit) - workload.microbatches * (work + overhead)

@@ -13,7 +13,8 @@ from paddle_pp_passes.analysis.cost.stage_costs import in_flight_bytes, with_mes
 from paddle_pp_passes.analysis.cost.weight_costs import WeightBytes
 from paddle_pp_passes.planner.layout import Granularity, Layout
 from paddle_pp_passes.planner.profile import Figures, Profile
-from paddle_pp_passes.schedule.auto.fitting import JobCost, Option, StageCost, least_makespan
+from paddle_pp_passes.schedule.auto.fitting import Option, least_makespan
+from paddle_pp_passes.schedule.auto.workload import JobCost, StageCost
 from paddle_pp_passes.schedule.stages import stages_by_rank, v_placement
 
 

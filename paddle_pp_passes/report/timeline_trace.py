@@ -48,7 +48,9 @@ def _slices(timeline: Timeline, zero: float, scale: float) -> Iterator[_Slice]:
     """Jobs that overlap on a rank, as on different GPU streams, go on different tracks."""
     for rank, row in enumerate(timeline.ranks):
         busy_until: dict[int, int] = {}
-        for span in by_start(row):
+        # After all jobs, so that they get tracks of their own.
+        exchanges = timeline.exchanges[rank] if timeline.exchanges else ()
+        for span in (*by_start(row), *by_start(exchanges)):
             start, end = round((span.start - zero) * scale), round((span.end - zero) * scale)
             track = next((t for t, until in busy_until.items() if until <= start), len(busy_until))
             busy_until[track] = end

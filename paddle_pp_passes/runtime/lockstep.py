@@ -167,6 +167,14 @@ def fingerprint(unit: Unit) -> dict[str, object]:
             [(key, w.full_type, unit.optimizer.trains(key)) for key, w in model.weights.items()]
         ),
         "the digest of the schedule": digest(unit.schedule.rows),
+        "the digest of the pairs' turns": digest(
+            [
+                (job.stage, job.kind.value, job.microbatch)
+                for plan in unit.plans.values()
+                for job in plan.jobs
+                if job.segments
+            ]
+        ),
         "the digest of the forward ops": digest(
             [[op.name() for op in ops.ops_of(subprogram.program)] for subprogram in forward]
         ),

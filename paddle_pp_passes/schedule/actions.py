@@ -62,7 +62,7 @@ class Action(NamedTuple):
 
 
 class Overlap(NamedTuple):
-    """A forward and a backward that may overlap. They are timed and run in the order written."""
+    """A pair: a forward and a backward that take turns, if they have all-to-alls to hide."""
 
     first: Action
     second: Action
@@ -89,6 +89,24 @@ class Schedule:
 
     def with_rows(self, rows: Iterable[Iterable[Cell]]) -> Schedule:
         return replace(self, rows=tuple(map(tuple, rows)))
+
+    def with_pairs(self, pairs: Iterable[Overlap]) -> Schedule:
+        """The same order, with just those pairs of these whose two actions are neighbours."""
+        wanted = set(pairs)
+        if not wanted:
+            return self.with_rows(self._flat_rows)
+        rows: list[list[Cell]] = [[] for _ in self.rows]
+        for row, actions in zip(rows, self._flat_rows, strict=True):
+            for action in actions:
+                if row and isinstance(row[-1], Action) and Overlap(row[-1], action) in wanted:
+                    row[-1] = Overlap(row[-1], action)
+                else:
+                    row.append(action)
+        return self.with_rows(rows)
+
+    @cached_property
+    def pairs(self) -> tuple[Overlap, ...]:
+        return tuple(cell for row in self.rows for cell in row if isinstance(cell, Overlap))
 
     @property
     def num_ranks(self) -> int:

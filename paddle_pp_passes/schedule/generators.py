@@ -97,8 +97,20 @@ def zero_bubble(rank: int, ranks: int, microbatches: int, chunks: int) -> list[C
     return _alternate(rank, ranks, microbatches, chunks, lead=1, w_lag=rank)
 
 
+def paired(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Cell]:
+    """`interleaved` with one more forward ahead, so that no backward needs the one it runs with."""
+    return _alternate(rank, ranks, microbatches, chunks, lead=2, in_pairs=True)
+
+
 def _alternate(
-    rank: int, ranks: int, microbatches: int, chunks: int, lead: int, w_lag: int | None = None
+    rank: int,
+    ranks: int,
+    microbatches: int,
+    chunks: int,
+    lead: int,
+    w_lag: int | None = None,
+    *,
+    in_pairs: bool = False,
 ) -> list[Cell]:
     # Micro-batches pass through a chunk in rounds of at least `ranks`, as even as possible.
     count = max(1, microbatches // ranks)
@@ -106,12 +118,15 @@ def _alternate(
     stages = range(rank, ranks * chunks, ranks)
     forwards = [stage for size in rounds for stage in stages for _ in range(size)]
     backwards = [stage for size in rounds for stage in reversed(stages) for _ in range(size)]
-    warm_up = (chunks - 1) * rounds[0] + lead * (ranks - 1 - rank)
+    warm_up = (chunks - 1) * rounds[0] + lead * (ranks - 1 - rank) + in_pairs
 
     row = _RowWriter(microbatches)
     row.run(*((stage, F) for stage in forwards[:warm_up]))
     for step, stage in enumerate(backwards):
         if warm_up + step < len(forwards):
+            if in_pairs:
+                row.overlap(forwards[warm_up + step], stage)
+                continue
             row.run((forwards[warm_up + step], F))
         row.run((stage, B if w_lag is None else I))
         if w_lag is not None and step >= w_lag:

@@ -21,6 +21,7 @@ from paddle_pp_passes.schedule.actions import (
     W,
     parts,
 )
+from paddle_pp_passes.schedule.pairs import without_deadlocks
 from paddle_pp_passes.schedule.stages import check_count
 from paddle_pp_passes.schedule.validation import transfers_of, validate
 
@@ -112,15 +113,20 @@ def _gather_ahead(row: Sequence[Action], max_active: int) -> list[Action]:
     return result
 
 
-def add_send_recv(schedule: Schedule) -> Schedule:
+def add_send_recv(schedule: Schedule, *, keeps_pairs: bool = False) -> Schedule:
     """Add transfers for one untagged first-in-first-out channel per ordered pair of ranks.
 
     A send follows its producer at once, so overlapped pairs come apart. A receive comes just
     before its consumer, or before the consumer of a later message on its channel. It therefore
     blocks only on what the next job needs anyway, and adds neither a wait nor a deadlock.
     Transfers that the schedule already has are kept if such channels can carry them.
+
+    With `keeps_pairs` a pair counts as one job, with the receives of both before it and their sends
+    after it. Only one that would then deadlock comes apart.
     """
     ranks, placement = range(schedule.num_ranks), schedule.placement
+    if schedule.pairs:
+        schedule = without_deadlocks(schedule) if keeps_pairs else schedule.with_pairs(())
     if any(action.kind in TRANSFERS for action in schedule.actions(0)):
         if _runs_on_fifo_channels(schedule):
             return schedule
@@ -135,20 +141,21 @@ def add_send_recv(schedule: Schedule) -> Schedule:
                 message = Action(stage + step, arrives_as, microbatch)
                 channels[rank, placement[stage + step]].append(message)
 
-    rows: list[list[Action]] = [[] for _ in ranks]
+    rows: list[list[Cell]] = [[] for _ in ranks]
     for rank, row in enumerate(rows):
         received: set[tuple[int, Kind, int | None]] = set()
-        for action in schedule.actions(rank):
-            stage, kind, microbatch = action
-            receive, send = needs[kind][stage] if kind in COMPUTE else (None, None)
-            if receive:
-                channel = channels[placement[stage + _OTHER_END[receive][1]], rank]
-                while (stage, receive, microbatch) not in received:
-                    received.add(channel[0])
-                    row.append(channel.popleft())
-            row.append(action)
-            if send:
-                row.append(Action(stage, send, microbatch))
+        for cell in schedule.rows[rank]:
+            sends = []
+            for stage, kind, microbatch in parts(cell):
+                receive, send = needs[kind][stage] if kind in COMPUTE else (None, None)
+                if receive:
+                    channel = channels[placement[stage + _OTHER_END[receive][1]], rank]
+                    while (stage, receive, microbatch) not in received:
+                        received.add(channel[0])
+                        row.append(channel.popleft())
+                if send:
+                    sends.append(Action(stage, send, microbatch))
+            row += [cell, *sends]
     return schedule.with_rows(rows)
 
 

@@ -23,7 +23,8 @@ class Timeline:
 
     `unit` is "s", "ms" or "us", or empty for the unnamed unit of a cost model. `memory`, if given,
     has each rank's curve as (time, level from then on) pairs, and `memory_limit` each rank's
-    limit.
+    limit. `exchanges`, if given, has each rank's all-to-alls that another job ran beside, each
+    from its start until its own job went on.
     """
 
     ranks: Sequence[Sequence[Span]]
@@ -31,6 +32,7 @@ class Timeline:
     unit: str = ""
     memory: Sequence[Sequence[tuple[float, float]]] = ()
     memory_limit: Sequence[float] = ()
+    exchanges: Sequence[Sequence[Span]] = ()
 
     @property
     def start(self) -> float:

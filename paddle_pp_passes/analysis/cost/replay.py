@@ -72,6 +72,9 @@ class Replay:
                     yield action
                 clock.free[None] = max(clock.free[None], self._arrivals.pop(action))
             self.starts.append((rank, job, clock.free[None]))
+            before, busy = clock.free[None], clock.busy
             clock.advance(duration := self._duration_of(job))
+            if job.segments:  # As in a whole job, a wait for its own collectives is no bubble.
+                clock.busy = busy + clock.free[None] - before
             if job.kind in SENDS:
                 self._arrivals[other_end(action_of(job))] = clock.free[None] + duration.in_transit

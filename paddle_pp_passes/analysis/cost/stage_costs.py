@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from paddle_pp_passes.analysis.cost.phases import is_exchange, phases_of
 from paddle_pp_passes.analysis.cost.timing import CostModel
 from paddle_pp_passes.analysis.memory.program import ProgramRun, ValueBytes
 from paddle_pp_passes.analysis.memory.variables import BlockVariables
@@ -18,7 +19,8 @@ from paddle_pp_passes.ir.traits.work import size_in_bytes
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import Operation, Value, ValueId, is_tensor, value_id
 from paddle_pp_passes.schedule import Costs, Kind
-from paddle_pp_passes.schedule.auto.fitting import JobCost, StageCost, Workload
+from paddle_pp_passes.schedule.auto.workload import KINDS, JobCost, StageCost, Workload
+from paddle_pp_passes.schedule.interleaving import Phases, in_sequence
 from paddle_pp_passes.targets.base import Target
 
 F, I, W, B = Kind.F, Kind.I, Kind.W, Kind.B
@@ -84,7 +86,7 @@ class StageProfiler:
     """Costs each stage's jobs in the unsplit program, with the memory estimator's own model."""
 
     def __init__(self, unit: Unit) -> None:
-        self._unit, self._model = unit, CostModel(unit)
+        self._unit, self.model = unit, CostModel(unit)
         self._ops: dict[_Key, list[Operation]] = defaultdict(list)
         self._taken: dict[_Key, _Values] = defaultdict(dict)
         self._read: dict[_Key, set[ValueId]] = defaultdict(set)
@@ -123,12 +125,27 @@ class StageProfiler:
     def all_figures(self) -> list[StageFigures]:
         return [self.figures(stage) for stage in range(self._unit.num_stages)]
 
+    def phases(self, stage: int) -> tuple[Phases, ...]:
+        """Of its F, I, W and B."""
+        return tuple(self._phases(stage, kind) for kind in KINDS)
+
+    def _phases(self, stage: int, kind: Kind) -> Phases:
+        return tuple(
+            phases_of([[op] for op in self._ops[stage, kind]] or [[]], self.model).values()
+        )
+
+    def _overlaps(self, stage: int) -> bool:
+        own = (*self._ops[stage, F], *self._ops[stage, B])
+        return self._unit.target.has_streams and any(map(is_exchange, own))
+
     def figures(self, stage: int) -> StageFigures:
-        model, aliases = self._model, dict[str, str]()
+        model, aliases = self.model, dict[str, str]()
         sizes = ValueBytes(model.largest_shape_of, self._unit.target)
         seconds = {k: sum(map(model.seconds, self._ops[stage, k])) for k in (F, I, W)}
         is_split = bool(self._ops[stage, W])
         seconds[B] = seconds[I] + seconds[W]
+        if self._overlaps(stage):
+            seconds |= {k: in_sequence(self._phases(stage, k)).seconds for k in (F, I, B)}
         jobs = {
             kind: JobCost(
                 seconds[kind] + model.hardware.job_seconds,
@@ -149,7 +166,7 @@ class StageProfiler:
         return StageFigures(costs, *sizes_of)
 
     def _nbytes(self, values: Collection[Value]) -> int:
-        return sum(size_in_bytes(value, self._model.largest_shape_of) for value in values)
+        return sum(size_in_bytes(value, self.model.largest_shape_of) for value in values)
 
     def _kept(self, stage: int, kind: Kind) -> set[ValueId]:
         return set().union(*(self._read[stage, later] for later in _LATER[kind]))

@@ -45,6 +45,8 @@ class _Stretch:
     rendezvous: Rendezvous | None
     syncs: bool
     drains: bool
+    downloads: bool
+    """The host waits for it, and launches nothing meanwhile."""
     accesses: dict[Buffer, tuple[Mode, TrackedOp]] = field(default_factory=dict)
     # Other streams' stretches that it conflicts with: in any job, and in jobs of its scope.
     conflicts: dict[_Stretch, Buffer] = field(default_factory=dict)
@@ -52,7 +54,7 @@ class _Stretch:
 
     @property
     def blocks(self) -> bool:
-        return bool(self.rendezvous or self.syncs or self.drains)
+        return bool(self.rendezvous or self.syncs or self.drains or self.downloads)
 
 
 class StreamOrder:
@@ -120,6 +122,7 @@ class StreamOrder:
             rendezvous=self._rendezvous_of(tracked),
             syncs=op.name() in streams.SYNCS,
             drains=tracked.drains,
+            downloads=op.name() == streams.DOWNLOAD,
         )
 
     def _run(self, job: Job, scope_ticks: dict[_Stretch, int]) -> None:
@@ -152,6 +155,8 @@ class StreamOrder:
                     other[:] = map(max, other, clock)
             if stretch.drains:
                 self._drained = [tick] * len(clocks)
+            elif stretch.downloads:
+                self._drained = list(map(max, self._drained, clock))
 
     def _check_states_are_done(self) -> None:
         for stretch in self._all:

@@ -19,7 +19,9 @@ from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.ir.split import SubProgram, is_copied_to_users
 from paddle_pp_passes.ir.step.plan import Job, RankPlan
 from paddle_pp_passes.ir.step.segments import Lifetimes, cuts_of, split_at
+from paddle_pp_passes.ir.traits.work import is_product
 from paddle_pp_passes.ir.values import Operation, Program
+from paddle_pp_passes.schedule import Kind
 
 JobSegment = tuple[Job, int]
 """A job, and the number of one of its segments."""
@@ -27,40 +29,66 @@ JobSegment = tuple[Job, int]
 
 def segments_in_order(plan: RankPlan) -> list[JobSegment]:
     """Of a plan that has its streams, and that runs each job whole."""
-    if any(job.segments for job in plan.jobs):
-        raise CompileError("the segments of a plan can be reordered only once")
-    count = functools.cache(lambda name: len(_starts(plan.programs[name].program)))
-    return [
-        (job, number)
-        for job in plan.jobs
-        for number in range(count(job.program) if job.kind.is_compute else 1)
-    ]
+    return Segments(plan).in_order()
 
 
 def reordered(plan: RankPlan, order: list[JobSegment]) -> RankPlan:
     """`plan` with its segments in this order. It then needs its skip-GC sets, and the verifier."""
-    numbers = _by_job(order)
-    if numbers != _by_job(segments_in_order(plan)):
+    segments = Segments(plan)
+    if _by_job(order) != _by_job(segments.in_order()):
         raise CompileError("an order must have each job's segments, all of them and in sequence")
     turns = order[:1] + [now for last, now in pairwise(order) if now != (last[0], last[1] + 1)]
-    firsts = _by_job(turns)
+    return segments.in_turns(turns)
 
-    @functools.cache
-    def parts_of(name: str, own: tuple[int, ...]) -> dict[int, tuple[range, SubProgram]]:
-        starts = _starts(program := plan.programs[name].program)
-        spans = (range(*span) for span in pairwise([*own, len(starts)]))
-        parts = split_at(program, [starts[first] for first in own[1:]], name)
-        return {span.start: (span, part) for span, part in zip(spans, parts, strict=True)}
 
-    programs, jobs = {}, []
-    for job, first in turns:
-        subprogram = plan.programs[job.program]
-        if any(firsts[job]):
-            span, subprogram = parts_of(job.program, tuple(firsts[job]))[first]
-            job = replace(job, program=f"{job.program}[{span.start}:{span.stop}]", segments=span)
-        programs[job.program] = subprogram
-        jobs.append(job)
-    return replace(plan, programs=programs, jobs=tuple(jobs))
+class Segments:
+    """Where the programs of a plan can be left for another job."""
+
+    def __init__(self, plan: RankPlan) -> None:
+        if any(job.segments for job in plan.jobs):
+            raise CompileError("the segments of a plan can be reordered only once")
+        self._plan, kinds = plan, {job.program: job.kind for job in plan.jobs}
+        self._starts = functools.cache(
+            lambda name: _starts(plan.programs[name].program, kinds[name])
+        )
+
+    def in_order(self) -> list[JobSegment]:
+        return [
+            (job, number)
+            for job in self._plan.jobs
+            for number in range(len(self._starts(job.program)) if job.kind.is_compute else 1)
+        ]
+
+    def ops_of(self, name: str) -> list[list[Operation]]:
+        """Of each of the program's segments."""
+        all_ops = ops.ops_of(self._plan.programs[name].program)
+        return [all_ops[a:b] for a, b in pairwise([*self._starts(name), len(all_ops)])]
+
+    def in_turns(self, turns: list[JobSegment]) -> RankPlan:
+        """Each turn runs a job from that segment up to the one at which its next turn begins."""
+        plan, firsts = self._plan, _by_job(turns)
+
+        @functools.cache
+        def parts_of(name: str, own: tuple[int, ...]) -> dict[int, tuple[range, SubProgram]]:
+            starts = self._starts(name)
+            spans = (range(*span) for span in pairwise([*own, len(starts)]))
+            parts = split_at(plan.programs[name].program, [starts[at] for at in own[1:]], name)
+            return {span.start: (span, part) for span, part in zip(spans, parts, strict=True)}
+
+        parts = {
+            job: parts_of(job.program, tuple(own)) for job, own in firsts.items() if len(own) > 1
+        }
+        programs, jobs = {}, []
+        for job, first in turns:
+            subprogram = plan.programs[job.program]
+            if job in parts:
+                span, subprogram = parts[job][first]
+                job = replace(
+                    job, program=f"{job.program}[{span.start}:{span.stop}]", segments=span
+                )
+            programs[job.program] = subprogram
+            jobs.append(job)
+        return replace(plan, programs=programs, jobs=tuple(jobs))
 
 
 def _by_job(order: Iterable[JobSegment]) -> dict[Job, list[int]]:
@@ -70,18 +98,22 @@ def _by_job(order: Iterable[JobSegment]) -> dict[Job, list[int]]:
     return numbers
 
 
-def _starts(program: Program) -> list[int]:
-    """At the size limit, after work starts on another stream, and before compute awaits it."""
+def _starts(program: Program, kind: Kind) -> list[int]:
+    """At the size limit, after work starts on another stream, and before compute awaits it.
+
+    A W fills other jobs' waits, so each of its products begins one.
+    """
     all_ops = ops.ops_of(program)
     sizes = Lifetimes(all_ops, ops.arguments_of(program)).cut_sizes(as_jobs=True)
     allowed = [at for at, size in enumerate(sizes) if size is not None]
     work = [at for at, op in enumerate(all_ops) if _works(op)]
     wanted = set(cuts_of(all_ops))
     for at, op in enumerate(all_ops):
-        if streams.stream(op) is None and streams.awaited_events(op):
-            wanted.update(allowed[: bisect(allowed, at)][-1:])
+        awaits = streams.stream(op) is None and streams.awaited_events(op)
+        if awaits or (kind is Kind.W and is_product(op)):
+            wanted.update(allowed[max(0, (after := bisect(allowed, at)) - 1) : after])
         elif streams.stream(op) and _works(op):
-            wanted.update(allowed[bisect(allowed, at) :][:1])
+            wanted.update(allowed[(after := bisect(allowed, at)) : after + 1])
     # Each segment has some work.
     by_work_before = {bisect(work, at - 1): at for at in sorted(wanted, reverse=True)}
     return [0, *sorted(at for done, at in by_work_before.items() if 0 < done < len(work))]

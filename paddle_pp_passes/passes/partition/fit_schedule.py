@@ -9,6 +9,7 @@ from typing import ClassVar, Literal
 
 from pydantic import PositiveInt
 
+from paddle_pp_passes.analysis.cost.phases import hides_exchanges
 from paddle_pp_passes.analysis.cost.stage_costs import StageProfiler, in_flight_bytes, workload_of
 from paddle_pp_passes.analysis.cost.timing import CostModel
 from paddle_pp_passes.analysis.cost.weight_costs import WeightCosts
@@ -18,14 +19,18 @@ from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.options import Bytes, PipelineOptions
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.passes.partition.schedule import BuildSchedule
-from paddle_pp_passes.schedule import canonical_name, lower
-from paddle_pp_passes.schedule.auto.fitting import Fitted, Option, Workload, fit
+from paddle_pp_passes.schedule import add_reduce_grad, add_send_recv, canonical_name, validate
+from paddle_pp_passes.schedule.auto.fitting import Fitted, Option, fit
+from paddle_pp_passes.schedule.auto.workload import Workload
 from paddle_pp_passes.schedule.stages import StagePlacement, candidate_placements, stages_by_rank
+from paddle_pp_passes.targets.registry import target_for
 
 _EFFORT = 0.3
 # Where micro-batches differ in size, a loop of stages waits longer than a V, by about this share of
 # one micro-batch's work. Simulated on 2 and 4 ranks, for sizes from 20 to 500 in their best order.
 _UNEVEN_LOOP = 0.1
+# Without a limit, pairs may fill a device up to this share. The forecast counts only tensors.
+_SAFE_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,8 @@ SCHEDULE_SEARCH = Result[ScheduleSearch]("a search for a schedule")
 class FitSchedule(Pass):
     """Searches for the fastest schedule in `memory_limit`, by the compiled stages' costs.
 
-    Without a limit, no rank gets more memory than the fullest one needs under 1F1B.
+    Without a limit, no rank gets more memory than the fullest one needs under 1F1B. If pairs can
+    hide all-to-alls, it gets room for one more micro-batch, as far as the device surely has it.
     """
 
     name: ClassVar[str] = "pp_fit_schedule"
@@ -78,6 +84,8 @@ class FitSchedule(Pass):
     memory_limit: Bytes | None = None
     sharding_stage: Literal[0, 1, 2, 3] = 0
     sharding_degree: PositiveInt | None = None
+    may_pair: bool = True
+    """Whether to pair forwards with backwards where that hides all-to-alls."""
     reserved: tuple[float, ...] = ()
     """For each rank, the bytes by which an earlier compile showed the forecast to be too low."""
 
@@ -88,26 +96,46 @@ class FitSchedule(Pass):
     def run(self, unit: Unit) -> None:
         search = self._search(unit)
         unit.put(SCHEDULE_SEARCH, search)
-        unit.schedule = lower(search.best(self.reserved).schedule)
+        validate(schedule := search.best(self.reserved).schedule)
+        unit.schedule = add_send_recv(add_reduce_grad(schedule), keeps_pairs=True)
 
     def _search(self, unit: Unit) -> ScheduleSearch:
         ranks, stages = unit.mesh.pp_degree, unit.num_stages
-        figures, weights = StageProfiler(unit).all_figures(), WeightCosts(unit)
+        profiler, weights = StageProfiler(unit), WeightCosts(unit)
+        figures, hardware = profiler.all_figures(), profiler.model.hardware
         workload = workload_of(unit, figures, self.accumulate_steps)
         workload = replace(workload, may_split=unit.has(Fact.SPLIT_BACKWARD))
-        shards = self.sharding_degree or unit.mesh.dp_degree
+        if self.may_pair and hides_exchanges(unit):
+            phases = tuple(map(profiler.phases, range(stages)))
+            workload = replace(workload, phases=phases, switch_seconds=hardware.job_seconds)
+        mesh, shards = unit.mesh, self.sharding_degree or unit.mesh.dp_degree
 
         crossing = [each.received_bytes for each in figures[1:]]
 
+        def shards_of(key: str) -> int:
+            is_spread = key in unit.states and unit.states[key].placement.split_on(mesh.experts)
+            return math.gcd(shards, mesh.expert_replicas.size) if is_spread else shards
+
         def fixed_of(own: Sequence[int]) -> float:
-            held = (key for key, homes in unit.weight_stages.items() if set(homes) & set(own))
-            states = weights.of(held).resident(self.sharding_stage, shards)
+            held = [key for key, homes in unit.weight_stages.items() if set(homes) & set(own)]
+            states = sum(
+                weights.of([key]).resident(self.sharding_stage, shards_of(key)) for key in held
+            )
             feeds = self.accumulate_steps * sum(figures[stage].feed_bytes for stage in own)
             return states + feeds + in_flight_bytes(own, crossing, unit.target)
 
         adjacent = stages_by_rank([stage * ranks // stages for stage in range(stages)])
-        usual = [workload.peak_with(own, ranks - rank) for rank, own in enumerate(adjacent)]
-        limit = max(peak + fixed_of(own) for peak, own in zip(usual, adjacent, strict=True))
+
+        def peaks(more: int) -> list[float]:
+            return [workload.peak_with(own, ranks - r + more) for r, own in enumerate(adjacent)]
+
+        def fullest(held: Sequence[float]) -> float:
+            return max(peak + fixed_of(own) for peak, own in zip(held, adjacent, strict=True))
+
+        limit = fullest(usual := peaks(0))
+        if workload.phases:
+            safe = _SAFE_SHARE * (self.memory_limit or hardware.memory_bytes or math.inf)
+            limit = max(limit, min(fullest(peaks(1)), safe))
         most = math.inf
         if not unit.model.signature.is_bounded:
             # Nominal sizes say how activations compare with each other, but not with weights.
@@ -139,11 +167,14 @@ def schedule_pass(options: PipelineOptions) -> FitSchedule | BuildSchedule:
     steps, mode = options.accumulate_steps, options.schedule_mode
     if canonical_name(mode) != "auto":
         return BuildSchedule(schedule_mode=mode, accumulate_steps=steps)
-    if options.pp_degree * (options.vpp_degree or 1) == 1:
+    may_pair = target_for(options.device).has_streams and options.stream_sync == "events"
+    is_one_stage = options.pp_degree * (options.vpp_degree or 1) == 1
+    if is_one_stage and not (may_pair and options.ep_degree > 1):
         return BuildSchedule(schedule_mode="1F1B", accumulate_steps=steps)
     return FitSchedule(
         accumulate_steps=steps,
         memory_limit=options.memory_limit,
         sharding_stage=options.effective_sharding_stage,
         sharding_degree=options.sharding_degree,
+        may_pair=may_pair,
     )

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
+from paddle_pp_passes.analysis.cost.phases import hides_exchanges
 from paddle_pp_passes.analysis.cost.stage_costs import stage_costs
 from paddle_pp_passes.errors import CompileError, ScheduleError
 from paddle_pp_passes.ir.unit import Fact, Unit
@@ -39,7 +40,7 @@ class BuildSchedule(Pass):
 
     name: ClassVar[str] = "pp_schedule"
     requires: ClassVar[tuple[str, ...]] = (Fact.STAGES,)
-    optionally_requires: ClassVar[tuple[str, ...]] = (Fact.SPLIT_BACKWARD, MICROBATCHES)
+    optionally_requires: ClassVar[tuple[str, ...]] = (Fact.MODEL, Fact.SPLIT_BACKWARD, MICROBATCHES)
     provides: ClassVar[tuple[str, ...]] = (Fact.SCHEDULE,)
 
     schedule_mode: Text = "1F1B"
@@ -68,7 +69,8 @@ class BuildSchedule(Pass):
             schedule = _with_split_backward(schedule)
         if _has_split_backward(schedule) and not unit.has(Fact.SPLIT_BACKWARD):
             raise CompileError(f"{schedule.name} has I and W jobs; run pp_split_backward first")
-        unit.schedule = add_send_recv(add_reduce_grad(schedule))
+        keeps_pairs = bool(schedule.pairs) and hides_exchanges(unit)
+        unit.schedule = add_send_recv(add_reduce_grad(schedule), keeps_pairs=keeps_pairs)
 
     def needs_split_backward(self, ranks: int, stages_per_rank: int) -> bool:
         """Whether the schedule has I and W jobs. Raises if there is no such schedule."""

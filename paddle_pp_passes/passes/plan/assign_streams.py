@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
+from paddle_pp_passes.analysis.cost.replay import action_of
 from paddle_pp_passes.analysis.verify.accesses import Buffer, Persistence, TrackedOp, tracked_ops_of
 from paddle_pp_passes.ir import builder, labels, ops, views
 from paddle_pp_passes.ir.distributed import collectives, streams
@@ -16,7 +17,7 @@ from paddle_pp_passes.ir.traits.definitions import executor_takes_for_communicat
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, value_id
 from paddle_pp_passes.passes.base import Pass, register_pass
-from paddle_pp_passes.schedule import Kind
+from paddle_pp_passes.schedule import Action, Kind
 
 # Another rank is idle until a transfer ends, so it goes before a reduction.
 _TRANSFER_PRIORITY, _COLLECTIVE_PRIORITY = -2, -1
@@ -32,7 +33,7 @@ class AssignStreams(Pass):
 
     name: ClassVar[str] = "pp_assign_streams"
     requires = (Fact.JOBS,)
-    optionally_requires = (Fact.GATHERS,)
+    optionally_requires = (Fact.GATHERS, Fact.SCHEDULE)
     provides = (Fact.STREAMS,)
     conflicts = (Fact.SKIP_GC,)
 
@@ -40,6 +41,7 @@ class AssignStreams(Pass):
     """`explicit` has the host wait before and after each such op, so that nothing overlaps."""
 
     def run(self, unit: Unit) -> None:
+        firsts = {pair.first for pair in unit.schedule.pairs} if unit.has(Fact.SCHEDULE) else set()
         for plan in unit.plans.values():
             moved = _choose_streams(plan)
             for name, own in moved.items():
@@ -49,7 +51,7 @@ class AssignStreams(Pass):
                     else:
                         _send_through_aliases(plan.programs[name], own)
             if moved and self.stream_sync == "events":
-                _add_events(plan, tracked_ops_of(plan, unit.buffer_of))
+                _add_events(plan, tracked_ops_of(plan, unit.buffer_of), firsts)
 
 
 def _choose_streams(plan: RankPlan) -> dict[str, list[Operation]]:
@@ -131,13 +133,16 @@ class _Join(NamedTuple):
     """Whether an event of `source` is within reach: events belong to one job."""
 
 
-def _add_events(plan: RankPlan, tracked_ops: Mapping[str, Sequence[TrackedOp]]) -> None:
+def _add_events(
+    plan: RankPlan, tracked_ops: Mapping[str, Sequence[TrackedOp]], firsts: Collection[Action]
+) -> None:
+    """`firsts` are the first jobs of pairs. The second cannot count on their waits."""
     joins: list[_Join] = []
     unfinished = {}
     for name, own in tracked_ops.items():
         inner, unfinished[name] = _joins_within(own, len(ops.ops_of(plan.programs[name].program)))
         joins += inner
-    joins += _joins_across_jobs(plan, tracked_ops, unfinished)
+    joins += _joins_across_jobs(plan, tracked_ops, unfinished, firsts)
 
     gates: dict[str, dict[int, list[_Join]]] = defaultdict(lambda: defaultdict(list))
     for join in joins:
@@ -222,9 +227,10 @@ def _joins_across_jobs(
     plan: RankPlan,
     tracked_ops: Mapping[str, Sequence[TrackedOp]],
     unfinished: Mapping[str, Sequence[TrackedOp]],
+    firsts: Collection[Action],
 ) -> Iterator[_Join]:
     for lifetime in (Persistence.MICROBATCH, Persistence.STATE):
-        needs = _needs(plan, tracked_ops, unfinished, lifetime)
+        needs = _needs(plan, tracked_ops, unfinished, firsts, lifetime)
         for (program, _, _), pairs in needs.items():
             position = min(position for position, _ in pairs)
             source = max((source for _, source in pairs), key=lambda source: source.position)
@@ -235,6 +241,7 @@ def _needs(
     plan: RankPlan,
     tracked_ops: Mapping[str, Sequence[TrackedOp]],
     unfinished: Mapping[str, Sequence[TrackedOp]],
+    firsts: Collection[Action],
     lifetime: Persistence,
 ) -> dict[tuple[str, str, str | None], set[tuple[int, TrackedOp]]]:
     """The ops that must wait for an earlier job's op on another stream.
@@ -263,7 +270,7 @@ def _needs(
         here = running[0 if is_state else job.scope]
         if here and (found := here & meets[job.program].keys()):
             met[job.program] |= found
-            here -= found
+            here -= set() if is_state and action_of(job) in firsts else found
         here |= leaves[job.program]
 
     waits = [(name, meets[name][source], source) for name in tracked_ops for source in met[name]]

@@ -14,7 +14,7 @@ from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.step.plan import Job, RankPlan
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.passes.base import Pass, register_pass
-from paddle_pp_passes.schedule.actions import RECEIVES, SENDS, Kind
+from paddle_pp_passes.schedule.actions import RECEIVES, SENDS, Kind, Schedule
 from paddle_pp_passes.schedule.lowering import other_end
 
 # Any positive times give a safe order. These give one that is also about as fast as the schedule.
@@ -48,7 +48,7 @@ class PairTransfers(Pass):
             or (unit.target.has_streams and _waits_on_host(unit))
             or _shares_queues(unit)
         ):
-            rows = _in_one_order(_all_ranks_jobs(unit), unit.schedule.placement)
+            rows = _in_one_order(_all_ranks_jobs(unit), unit.schedule)
             for rank, plan in unit.plans.items():
                 jobs = tuple(job for job in rows[rank] if job.program in plan.programs)
                 unit.plans[rank] = replace(plan, jobs=jobs)
@@ -95,12 +95,19 @@ def _all_ranks_jobs(unit: Unit) -> dict[int, deque[Job]]:
     return rows
 
 
-def _in_one_order(
-    rows: Mapping[int, Sequence[Job]], placement: tuple[int, ...]
-) -> dict[int, list[Job]]:
+def _in_one_order(rows: Mapping[int, Sequence[Job]], schedule: Schedule) -> dict[int, list[Job]]:
     """Sort all jobs by their simulated starts, and put each receive at its send's place."""
+    # The jobs of a pair start at once, so that nothing comes between them.
+    own = {first: 0 for first, _ in schedule.pairs}
+    own |= {
+        second: _SECONDS[first.kind] + _SECONDS[second.kind] for first, second in schedule.pairs
+    }
+
+    def duration_of(job: Job) -> Duration:
+        return Duration(own.get(action_of(job), _SECONDS.get(job.kind, 0)))
+
     receives = {action_of(job): job for row in rows.values() for job in row if job.kind in RECEIVES}
-    starts = Replay(rows, lambda job: Duration(_SECONDS.get(job.kind, 0))).starts
+    starts = Replay(rows, duration_of).starts
     ordered: dict[int, list[Job]] = {rank: [] for rank in rows}
     # At equal times sends go first, before their receiver starts on something else.
     for rank, job, _ in sorted(starts, key=lambda each: (each[2], each[1].kind.is_compute)):
@@ -108,5 +115,5 @@ def _in_one_order(
             ordered[rank].append(job)
         if job.kind in SENDS:
             receive = receives[other_end(action_of(job))]
-            ordered[placement[receive.stage]].append(receive)
+            ordered[schedule.placement[receive.stage]].append(receive)
     return ordered

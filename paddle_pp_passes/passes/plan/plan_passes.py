@@ -8,6 +8,7 @@ from paddle_pp_passes.passes.base import Pass
 from paddle_pp_passes.passes.gradients.overlap_all_reduce import OverlapAllReduce
 from paddle_pp_passes.passes.plan.assign_streams import AssignStreams
 from paddle_pp_passes.passes.plan.cut_segments import CutSegments
+from paddle_pp_passes.passes.plan.interleave import Interleave
 from paddle_pp_passes.passes.plan.pair_transfers import PairTransfers
 from paddle_pp_passes.passes.plan.skip_gc import SkipGC
 from paddle_pp_passes.passes.plan.split_jobs import SplitJobs
@@ -22,6 +23,7 @@ def plan_passes(options: PipelineOptions) -> list[Pass]:
         PairTransfers(always=options.stream_sync == "explicit"),
         AssignStreams(stream_sync=options.stream_sync),
         CutSegments(),
+        *([Interleave()] if options.stream_sync == "events" else []),
         SkipGC(),
         Verify(),
     ]

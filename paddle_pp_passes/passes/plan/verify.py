@@ -13,6 +13,7 @@ from paddle_pp_passes.analysis.verify.limits import OPEN_LIMITS, OpenLimits
 from paddle_pp_passes.analysis.verify.operands import check_operands
 from paddle_pp_passes.analysis.verify.races import Rendezvous, StreamOrder
 from paddle_pp_passes.analysis.verify.rendezvous import Call, check_rendezvous
+from paddle_pp_passes.analysis.verify.turns import check_turns
 from paddle_pp_passes.errors import VerificationError
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.distributed import collectives, streams
@@ -32,6 +33,7 @@ class Verify(Pass):
 
     name: ClassVar[str] = "pp_verify"
     requires = (Fact.JOBS, Fact.STREAMS, Fact.SKIP_GC)
+    optionally_requires = (Fact.SCHEDULE,)
     provides = (OPEN_LIMITS,)
     conflicts = ()
 
@@ -68,6 +70,8 @@ def trace_of(unit: Unit, pipeline_rank: int, known: Collection[int] | None = Non
         drains = places.drains
     tracked_ops = tracked_ops_of(plan, unit.buffer_of, drains)
     _check_lifetimes(rank, plan)
+    if unit.has(Fact.SCHEDULE):
+        check_turns(rank, plan, unit.schedule.actions(pipeline_rank))
     _check_launches(rank, tracked_ops)
     groups = {
         ring.id: (ring.name, ring.groups[0] if len(ring.groups) == 1 else ring.members(rank))

@@ -116,9 +116,19 @@ class KeepGathered(Pass):
             _cheapest(choice, [each.actions(rank) for each in ahead], needs, sharding)
             for rank, choice in enumerate(given)
         ]
-        unit.schedule = schedule.with_rows(choice.row for choice in chosen)
         sharding.room = {s: sharding.budget - n for c in chosen for s, n in c.held.items()}
-        _keep(unit, {s: flats for c in chosen for s, flats in c.kept.items()}, needs)
+        kept = {s: flats for c in chosen for s, flats in c.kept.items()}
+        # The jobs of a pair gather at the same time, each within half of its room.
+        can_share = {
+            stage
+            for stage, room in sharding.room.items()
+            if schedule.pairs and needs.in_job(stage, set(kept.get(stage, ()))) <= room // 2
+        }
+        pairs = (p for p in schedule.pairs if can_share.issuperset(a.stage for a in p))
+        unit.schedule = schedule.with_rows(choice.row for choice in chosen).with_pairs(pairs)
+        for stage in {action.stage for pair in unit.schedule.pairs for action in pair}:
+            sharding.room[stage] //= 2
+        _keep(unit, kept, needs)
 
     def _check_budget(self, unit: Unit, least: int) -> None:
         if least > unit.sharding.budget and not self.may_raise_budget:

@@ -8,79 +8,28 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import chain, pairwise, starmap
 from typing import NamedTuple
 
-from paddle_pp_passes.schedule.actions import Action, B, F, I, Kind, Schedule, W
+from paddle_pp_passes.schedule import generators
+from paddle_pp_passes.schedule.actions import Action, B, Cell, F, I, Overlap, Schedule, W
 from paddle_pp_passes.schedule.auto.bound import lower_bound
 from paddle_pp_passes.schedule.auto.limits import least_memory
 from paddle_pp_passes.schedule.auto.portfolio import search
+from paddle_pp_passes.schedule.auto.workload import Workload
 from paddle_pp_passes.schedule.costs import Costs
-from paddle_pp_passes.schedule.stages import StagePlacement, stages_by_rank
+from paddle_pp_passes.schedule.pairs import with_gainful_pairs
+from paddle_pp_passes.schedule.stages import (
+    StagePlacement,
+    looped_placement,
+    stages_by_rank,
+    v_placement,
+)
 from paddle_pp_passes.schedule.timing import earliest_times
 
 # Another search must be able to gain this share of the step.
 _WORTH_A_SEARCH = 0.003
-
-
-class JobCost(NamedTuple):
-    """A job's time and memory. The bytes count from what was allocated when it began."""
-
-    seconds: float = 0.0
-    peak_bytes: float = 0.0
-    left_bytes: float = 0.0
-
-
-class StageCost(NamedTuple):
-    f: JobCost
-    i: JobCost
-    w: JobCost
-    b: JobCost
-
-    def of(self, kind: Kind) -> JobCost:
-        return self[(F, I, W, B).index(kind)]
-
-    @property
-    def transient_bytes(self) -> float:
-        """The most that its F or B needs beyond the activations."""
-        return max(0.0, self.f.peak_bytes - self.f.left_bytes, self.b.peak_bytes)
-
-
-@dataclass(frozen=True)
-class Workload:
-    """The scheduling problem of a compiled model: its stages' costs, and the micro-batches."""
-
-    stages: tuple[StageCost, ...]
-    hop_seconds: float
-    microbatches: int
-    may_split: bool = True
-
-    @functools.cached_property
-    def costs(self) -> Costs:
-        stages = self.stages
-        act = [max(1.0, stage.f.left_bytes) for stage in stages]
-        return Costs(
-            f=[stage.f.seconds for stage in stages],
-            i=[stage.i.seconds for stage in stages],
-            w=[stage.w.seconds for stage in stages],
-            b=[stage.b.seconds for stage in stages],
-            act=act,
-            c=self.hop_seconds,
-            w_keep=[min(1, max(0, -s.w.left_bytes / a)) for s, a in zip(stages, act, strict=True)],
-        )
-
-    def peak_of(self, row: Iterable[Action]) -> float:
-        held = peak = 0.0
-        for stage, kind, _ in row:
-            job = self.stages[stage].of(kind)
-            peak, held = max(peak, held + job.peak_bytes), held + job.left_bytes
-        return peak
-
-    def peak_with(self, stages: Sequence[int], in_flight: int) -> float:
-        """The peak with `in_flight` micro-batches on `stages`, and whole backwards."""
-        forwards = [Action(stage, F, 0) for stage in stages]
-        backwards = [Action(stage, B, 0) for stage in reversed(stages)]
-        return self.peak_of(forwards * min(in_flight, self.microbatches) + backwards)
 
 
 class Option(NamedTuple):
@@ -117,12 +66,47 @@ def least_makespan(workload: Workload, options: Sequence[Option]) -> float:
 @functools.lru_cache(maxsize=4)
 def fit(workload: Workload, options: tuple[Option, ...], effort: float) -> Fitted:
     """The shortest step within one of the options, or else the one that comes nearest to it."""
-    found: list[tuple[float, Fitted]] = []
+    found = [
+        (fitted.makespan + option.extra_seconds, fitted)
+        for option in (options if workload.phases else ())
+        for schedule in _paired_starts(workload, option.placement)
+        for fitted in _paired(workload, schedule, option)
+    ]
     for attempt in _attempts(workload, options):
         if all(attempt.bound < (1 - _WORTH_A_SEARCH) * seconds for seconds, _ in found):
             fitted = _search(workload, attempt, effort)
-            found.append((fitted.makespan + attempt.option.extra_seconds, fitted))
+            tries = [fitted]
+            if workload.phases:
+                tries += _paired(workload, _neighbours_paired(fitted.schedule), attempt.option)
+            found += [(each.makespan + attempt.option.extra_seconds, each) for each in tries]
     return min(found, key=lambda each: each[0])[1]
+
+
+def _paired_starts(workload: Workload, placement: StagePlacement) -> Iterator[Schedule]:
+    """Orders with enough micro-batches in flight that both inputs of each pair come in time."""
+    ranks = max(placement) + 1
+    sizes = ranks, workload.microbatches, len(placement) // ranks
+    if placement == looped_placement(ranks, sizes[2]):
+        yield generators.generate("auto", generators.paired, *sizes)
+    if placement == v_placement(ranks, 2):
+        schedule = generators.generate("auto", generators.dual_pipe_v, *sizes)
+        yield schedule.with_rows(map(_unsplit, schedule.rows))
+        if workload.may_split:
+            yield schedule
+
+
+def _neighbours_paired(schedule: Schedule) -> Schedule:
+    neighbours = (pairwise(schedule.actions(rank)) for rank in range(schedule.num_ranks))
+    pairs = starmap(Overlap, chain(*neighbours))
+    return schedule.with_pairs(p for p in pairs if {a.kind for a in p} in ({F, B}, {F, I}))
+
+
+def _paired(workload: Workload, schedule: Schedule, option: Option) -> list[Fitted]:
+    """`schedule` with those of its pairs that gain time, if it has any and then fits."""
+    schedule, makespan = with_gainful_pairs(schedule, workload.costs, workload.saving)
+    peaks = tuple(map(workload.peak_of, schedule.rows))
+    fits = all(peak <= room for peak, room in zip(peaks, option.room, strict=True))
+    return [Fitted(schedule, makespan, peaks)] if fits and schedule.pairs else []
 
 
 def _attempts(workload: Workload, options: Sequence[Option]) -> list[_Attempt]:
@@ -161,8 +145,13 @@ def _search(workload: Workload, attempt: _Attempt, effort: float) -> Fitted:
     return Fitted(schedule, makespan, tuple(map(workload.peak_of, rows)))
 
 
-def _unsplit(row: Iterable[Action]) -> Iterator[Action]:
-    return (a._replace(kind=B) if a.kind is I else a for a in row if a.kind is not W)
+def _unsplit(row: Iterable[Cell]) -> Iterator[Cell]:
+    """A pair must have a whole backward already."""
+    for cell in row:
+        if isinstance(cell, Overlap) or cell.kind in (F, B):
+            yield cell
+        elif cell.kind is I:
+            yield cell._replace(kind=B)
 
 
 def _mended(row: Iterable[Action], workload: Workload, room: float) -> Iterator[Action]:
@@ -172,10 +161,7 @@ def _mended(row: Iterable[Action], workload: Workload, room: float) -> Iterator[
     """
     held = 0.0
     waiting: dict[Action, None] = {}
-    w_peak = 0.0
-
-    def cost(action: Action) -> JobCost:
-        return workload.stages[action.stage].of(action.kind)
+    w_peak, cost = 0.0, workload.cost_of
 
     def has_room(action: Action) -> bool:
         job = cost(action)
