@@ -151,3 +151,14 @@ def test_two_sizes_that_follow_from_other_data_are_not_equal(cut):
 def test_a_quotient_is_largest_for_the_least_divisor():
     divisor = formulas.of(formulas.Unknown(most=5)) + 1
     assert formulas.evaluation({}, None)(formulas.floor_divide(60, divisor)) == 60
+
+
+def test_an_imported_backward_has_the_sizes_of_its_forward():
+    with builder.editing(program := builder.new_program()):
+        x = paddle.static.data("x", [None, 4, 6])
+        x.stop_gradient = False
+        h = paddle.nn.functional.dropout(x.exp().transpose([1, 0, 2]).tanh())
+        paddle.static.gradients(paddle.nn.functional.softmax(h).tril().sum(), x)
+    shape_of = Sizes(ops.ops_of(program)).given({"x": (5, 4, 6)})
+    made = [op.result(0) for op in ops.ops_of(program) if op.name().endswith("_grad")]
+    assert {tuple(shape_of(each)) for each in made} == {(5, 4, 6), (4, 5, 6)}

@@ -194,12 +194,13 @@ class Sizes:
                 self._bind(result, self(like))
             else:
                 self.equate(result, like)
-        left = {} if traits.is_grad else dict(enumerate(results))
-        left = {slot: v for slot, v in left.items() if _is_free(v) and value_id(v) not in copied}
+        left = {at: v for at, v in enumerate(results) if _is_free(v) and value_id(v) not in copied}
         by_label = self._by_labels(op) if left else {}
         for slot, value in left.items():
             nothing = [None] * len(value.shape)
-            found = rules.result_shape(self, op, slot, by_label.get(slot) or nothing)
+            known = by_label.get(slot) or nothing
+            # The rules are for forward ops. An imported grad op has no link to its own.
+            found = known if traits.is_grad else rules.result_shape(self, op, slot, known)
             found = list(found if len(found) == len(nothing) else nothing)
             for axis, declared in enumerate(value.shape if self._rebuilds else ()):
                 if declared < (0 if by_label else 2) and found[axis] is None:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.sizes.formulas import Formula, Size, derive
 from paddle_pp_passes.ir.sizes.rules import KnownSizes
-from paddle_pp_passes.ir.traits import traits_of
 from paddle_pp_passes.ir.traits.axes import result_slots
 from paddle_pp_passes.ir.traits.definitions import definition
 from paddle_pp_passes.ir.values import HALVES, Operation, TensorType, Value, dtype_name, is_tensor
@@ -22,7 +21,7 @@ _TRIALS = ((211, 223, 227, 229, 233, 239, 241), (9029, 9013, 9011, 9007, 9001, 8
 
 
 def size_of(sizes: KnownSizes, op: Operation, slot: int, axis: int) -> Size | None:
-    if (defined := definition(name := traits_of(op).stem)) is None:
+    if (defined := definition(name := ops.short_name(op).rstrip("_"))) is None:
         return None
 
     def placeholder(value: Value) -> Any:
