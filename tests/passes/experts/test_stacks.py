@@ -8,7 +8,9 @@ import pytest
 
 import paddle_pp_passes as pp
 from paddle_pp_passes.ir import ops
+from paddle_pp_passes.models.lora import add_adapters
 from paddle_pp_passes.passes.experts.recognise import RecogniseExperts
+from paddle_pp_passes.passes.folding.unfold import UnfoldLayers
 from paddle_pp_passes.report.fusions import expert_lines
 from tests.support import mixtures
 from tests.support.mixtures import Mixture, problem
@@ -215,6 +217,20 @@ def test_experts_that_were_frozen_for_a_while_keep_their_own_powers_of_beta(tmp_
     both.train()
 
 
+def test_adapters_on_frozen_experts():
+    def adapt(model):
+        add_adapters(model, 2, 1.5, target_modules=["gate_up", "down"])
+        rng = np.random.default_rng(0)
+        for weight in (each for each in model.parameters() if not each.stop_gradient):
+            weight.get_tensor().set(
+                rng.standard_normal(weight.shape, "float32") / 4, paddle.CPUPlace()
+            )
+
+    both = Both(mixtures.skipping, prepare=adapt, sizes={"make_expert": mixtures.Gated}).train()
+    assert both.obstacles == [None]
+    assert sum(bool(each.members) for each in both.unit.model.weights.values()) == 6
+
+
 class OtherwiseInEvaluation(Mixture):
     def forward(self, hidden):
         if self.training:
@@ -235,8 +251,6 @@ def test_evaluation_in_another_form_reads_the_stacks():
 
 @pytest.mark.parametrize("form", [mixtures.zeroed_result, mixtures.skipping])
 def test_layers_with_an_if_for_each_expert_are_folded(form, monkeypatch):
-    from paddle_pp_passes.passes.folding.unfold import UnfoldLayers
-
     unfolded, run = [], UnfoldLayers.run
 
     def spy(self, unit):
