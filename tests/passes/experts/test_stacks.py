@@ -238,11 +238,15 @@ class OtherwiseInEvaluation(Mixture):
         return self.experts[2](hidden) + self.experts[0](hidden)
 
 
-def test_evaluation_in_another_form_reads_the_stacks():
+@pytest.mark.parametrize(
+    "options",
+    [{"pp_degree": 2}, pytest.param({"dp_degree": 2, "ep_degree": 2}, marks=pytest.mark.ranks(2))],
+)
+def test_evaluation_in_another_form_reads_the_stacks(options):
     def prepare(model):
         model.layers[0].__class__ = OtherwiseInEvaluation
 
-    both = Both(mixtures.dense_loop, prepare=prepare, pp_degree=2).train(1)
+    both = Both(mixtures.dense_loop, prepare=prepare, **options).train(1)
     batch = both.task.batch(4)
     both.models[1].eval()
     expected = float(plain_loss(both.models[1], cut(batch, 2)))
