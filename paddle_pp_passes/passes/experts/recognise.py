@@ -20,6 +20,7 @@ from paddle_pp_passes.ir.traits.axes import axes_of, named_axes, operand_slots
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import FREE, Operation, Value, is_float, users, value_id
 from paddle_pp_passes.passes.base import Pass, register_pass
+from paddle_pp_passes.passes.experts import routers
 from paddle_pp_passes.passes.experts.copies import (
     VIEWS,
     Copies,
@@ -58,6 +59,7 @@ class RecogniseExperts(Pass):
         routes = any(inner.name() in _ROUTERS for op in all_ops for inner in ops.nested_ops(op))
         if routes or unit.model.stack_keys:
             unit.put(self.report, _SiteFinder(unit, all_ops).replace_all())
+            routers.keep_precision(unit.program)
 
 
 class _SiteFinder:

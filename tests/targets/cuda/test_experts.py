@@ -9,6 +9,7 @@ from paddle import nn
 
 from paddle_pp_passes.ir import grouped, labels, ops
 from paddle_pp_passes.ir.distributed import streams
+from paddle_pp_passes.ir.traits import traits_of
 from paddle_pp_passes.ir.values import dtype_name
 from tests.support import mixtures
 from tests.support.gpus import no_host_waits
@@ -114,6 +115,16 @@ def test_spread_experts_get_the_gradients_of_plain_paddle(free_axes, recompute):
     assert_trains_like_plain_paddle(
         task, device="gpu", dp_degree=2, ep_degree=2, recompute=recompute
     )
+
+
+def test_only_a_routers_product_keeps_float32():
+    unit = mixtures.problem(mixtures.dense_bmm).compile(
+        device="gpu", hardware="h100", mix_precision={"dtype": "bfloat16"}
+    )
+    forward = (op for op in ops.ops_of(unit.program) if labels.role(op) is labels.Role.FORWARD)
+    products = (op for op in forward if traits_of(op).is_product)
+    wide = [labels.layer(op) for op in products if dtype_name(op.result(0).dtype) == "float32"]
+    assert wide == ["layers.0.router", "layers.1.router"]
 
 
 class Ranked(nn.Layer):
