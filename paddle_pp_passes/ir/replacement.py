@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from paddle_pp_passes.ir import builder, labels, ops
@@ -29,6 +30,14 @@ def replace_ops(*replacements: Replacement) -> None:
     # Only now, since one replacement may read a result of an earlier one.
     for old, new in reversed(pairs):
         _hand_over(old, new)
+
+
+def replace_op(op: Operation, build: Callable[[Operation], Sequence[Value | None]]) -> None:
+    """`build` inserts what stands for each of its results. If it returns nothing, `op` stays."""
+    if pairs := _insert(Replacement(op, partial(build, op), op.results())):
+        for old, new in reversed(pairs):
+            _hand_over(old, new)
+        op.erase()
 
 
 def _insert(replacement: Replacement) -> list[tuple[Value, Value]]:

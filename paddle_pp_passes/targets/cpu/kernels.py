@@ -12,7 +12,7 @@ import paddle
 
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.labels import Role
-from paddle_pp_passes.ir.replacement import Replacement, replace_ops
+from paddle_pp_passes.ir.replacement import Replacement, replace_op, replace_ops
 from paddle_pp_passes.ir.stencils import stencilled
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import FREE, Operation, Value, dtype_name
@@ -62,7 +62,10 @@ class CPUKernels(Pass):
             rewrites["pd_op.add_grad"] = partial(_bias_gradient, sums_rows=True)
         for op in work:
             if (rewrite := rewrites.get(op.name())) and _has_cpu_dtype(op):
-                _replace(op, rewrite)
+                if op.name() == _LAYER_NORM_GRAD and _is_by_row(op):
+                    # W would hold two more activations for the ops in its place.
+                    labels.mark(op, labels.Mark.EARLY)
+                replace_op(op, rewrite)
         for product, addition in linears:
             if product.result(0).has_one_use():  # No gradient op needs its shape any more.
                 _fuse_linear(product, addition)
@@ -75,21 +78,6 @@ def _lacks_scale_gradient(op: Operation) -> bool:
     """Unless it makes that too, Paddle's kernel leaves the scale out of the input's gradient."""
     is_scaled = op.name() == _LAYER_NORM_GRAD and op.operand_source(1).initialized()
     return is_scaled and not op.result(1).initialized()
-
-
-def _replace(op: Operation, rewrite: _Rewrite) -> None:
-    made: list[Value | None] = []
-
-    def insert() -> list[Value | None]:
-        made.extend(rewrite(op))
-        return made
-
-    if op.name() == _LAYER_NORM_GRAD and _is_by_row(op):
-        # W would hold two more activations for the ops in its place.
-        labels.mark(op, labels.Mark.EARLY)
-    replace_ops(Replacement(op, insert, op.results()))
-    if made:
-        op.erase()
 
 
 def _is_linear(product: Operation, addition: Operation) -> bool:

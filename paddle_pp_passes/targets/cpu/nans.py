@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import ClassVar
 
 import paddle
@@ -11,7 +10,7 @@ import paddle
 from paddle_pp_passes.analysis.patterns.attention import is_of_attention
 from paddle_pp_passes.analysis.patterns.constants import Constants
 from paddle_pp_passes.ir import builder, ops
-from paddle_pp_passes.ir.replacement import Replacement, replace_ops
+from paddle_pp_passes.ir.replacement import replace_op
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import FREE, Operation, Value, dtype_name
 from paddle_pp_passes.passes.base import Pass, register_pass
@@ -35,9 +34,7 @@ class KeepNaNs(Pass):
     def run(self, unit: Unit) -> None:
         constants = Constants()
         for op in [each for each in ops.deep_ops(unit.program) if loses_nans(each, constants)]:
-            insert = partial(_with_nans, op)
-            replace_ops(Replacement(op, insert, op.results()))
-            op.erase()
+            replace_op(op, _with_nans)
 
 
 def loses_nans(op: Operation, constants: Constants) -> bool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import ClassVar
 
 from paddle_pp_passes.ir import builder, grouped, ops
-from paddle_pp_passes.ir.replacement import Replacement, replace_ops
+from paddle_pp_passes.ir.replacement import replace_op
 from paddle_pp_passes.ir.unit import Fact, Unit
-from paddle_pp_passes.ir.values import Operation
+from paddle_pp_passes.ir.values import Operation, Value
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.targets.cpu.native import library, usage
 
@@ -33,14 +33,12 @@ class CPUExpertKernels(Pass):
             if found and not usage.obstacle(unit):
                 with builder.editing(each.program):
                     for op in found:
-                        _replace(op)
+                        replace_op(op, _kernel_call)
 
 
 def _has_kernel(op: Operation) -> bool:
     return op.name() in _KERNELS and usage.are_float32(op.result(0))
 
 
-def _replace(op: Operation) -> None:
-    name, operands = _KERNELS[op.name()], op.operands_source()
-    replace_ops(Replacement(op, lambda: library.call(name, *operands), op.results()))
-    op.erase()
+def _kernel_call(op: Operation) -> list[Value]:
+    return library.call(_KERNELS[op.name()], *op.operands_source())

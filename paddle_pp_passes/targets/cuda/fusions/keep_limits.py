@@ -6,13 +6,12 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import ClassVar
 
 import paddle
 
 from paddle_pp_passes.ir import builder, ops
-from paddle_pp_passes.ir.replacement import Replacement, replace_ops
+from paddle_pp_passes.ir.replacement import replace_op
 from paddle_pp_passes.ir.traits.gpu_limits import AMPERE, Launch, broken_limit
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, Value, type_of, value_id
@@ -32,8 +31,7 @@ class KeepLimits(Pass):
         for op in ops.ops_of(unit.program):
             other_form = _OTHER_FORMS.get(op.name())
             if other_form and broken_limit(Launch.of(op, AMPERE)):
-                replace_ops(Replacement(op, partial(other_form, op), op.results()))
-                op.erase()
+                replace_op(op, other_form)
 
 
 def _with_float32_weights(norm: Operation) -> Sequence[Value]:
