@@ -9,7 +9,7 @@ from paddle_pp_passes.analysis.patterns.matching import made_by, ops_between, st
 from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOutcomes
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.replacement import Replacement, replace_ops
-from paddle_pp_passes.ir.values import Operation, Program, Value, dtype_name
+from paddle_pp_passes.ir.values import FREE, Operation, Program, Value, dtype_name
 
 
 class Fuser:
@@ -62,6 +62,31 @@ class Fuser:
             self._replacements.sort(key=lambda r: position[r.results[0].get_defining_op().id()])
             replace_ops(*self._replacements)
             ops.remove_dead_ops(program)
+
+
+def adds_bias(product: Operation, addition: Operation) -> bool:
+    """Whether the two are the forward of one linear layer."""
+    if product.name() != "pd_op.matmul" or addition.name() != "pd_op.add":
+        return False
+    (x, weight), (summand, bias) = product.operands_source(), addition.operands_source()
+    return bool(
+        summand.is_same(product.result(0))
+        and x.ndim >= weight.ndim == 2
+        and FREE not in weight.shape
+        and (bias.shape, bias.dtype) == (weight.shape[1:], summand.dtype)
+        and not any(product.attrs()[name] for name in ("transpose_x", "transpose_y"))
+        and labels.layer(product) == labels.layer(addition)
+        and labels.role(addition) is labels.Role.FORWARD
+    )
+
+
+def fuse_bias(product: Operation, addition: Operation, linear: Callable[..., Value]) -> None:
+    """`linear` takes the input, the weight and the bias."""
+    operands = *product.operands_source(), addition.operand_source(1)
+    results = addition.result(0), product.result(0)  # The bias's grad op reads the latter's shape.
+    replace_ops(Replacement(product, lambda: [linear(*operands)] * 2, results, addition))
+    addition.erase()
+    product.erase()
 
 
 def in_dtype_of(value: Value, like: Value) -> Value:

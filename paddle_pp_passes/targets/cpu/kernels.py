@@ -11,12 +11,12 @@ from typing import ClassVar
 import paddle
 
 from paddle_pp_passes.ir import builder, labels, ops
-from paddle_pp_passes.ir.labels import Role
-from paddle_pp_passes.ir.replacement import Replacement, replace_op, replace_ops
+from paddle_pp_passes.ir.replacement import replace_op
 from paddle_pp_passes.ir.stencils import stencilled
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import FREE, Operation, Value, dtype_name
 from paddle_pp_passes.passes.base import Pass, register_pass
+from paddle_pp_passes.passes.graph.rewriting import adds_bias, fuse_bias
 from paddle_pp_passes.targets.cpu.native import library, usage
 
 # Inserts what stands for each result of an op; nothing if the op is to stay.
@@ -68,7 +68,7 @@ class CPUKernels(Pass):
                 replace_op(op, rewrite)
         for product, addition in linears:
             if product.result(0).has_one_use():  # No gradient op needs its shape any more.
-                _fuse_linear(product, addition)
+                fuse_bias(product, addition, builder.linear)
         if frozen_norms:
             ops.remove_dead_ops(unit.program)
         _share_constants(ops.ops_of(unit.program))
@@ -81,30 +81,9 @@ def _lacks_scale_gradient(op: Operation) -> bool:
 
 
 def _is_linear(product: Operation, addition: Operation) -> bool:
-    if product.name() != "pd_op.matmul" or addition.name() != "pd_op.add":
-        return False
-    (x, weight), (summand, bias) = product.operands_source(), addition.operands_source()
-    return bool(
-        summand.is_same(product.result(0))
-        and len(x.shape) >= len(weight.shape) == 2
-        and FREE not in weight.shape
-        and x.shape[-1] == weight.shape[0]  # Not free: `fc` would refuse that.
-        and bias.shape == weight.shape[1:]
-        and not any(product.attrs()[name] for name in ("transpose_x", "transpose_y"))
-        and labels.layer(product) == labels.layer(addition)
-        and labels.role(addition) is Role.FORWARD
-        and _has_cpu_dtype(addition)
-    )
-
-
-def _fuse_linear(product: Operation, addition: Operation) -> None:
-    x, weight = product.operands_source()
-    operands = x, weight, addition.operand_source(1)
-    replace_ops(
-        Replacement(product, lambda: [builder.linear(*operands)], addition.results(), addition)
-    )
-    addition.erase()
-    product.erase()
+    is_float_layer = adds_bias(product, addition) and _has_cpu_dtype(addition)
+    # Not free: `fc` would refuse that.
+    return is_float_layer and product.operand_source(0).shape[-1] != FREE
 
 
 def _share_constants(all_ops: Sequence[Operation]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import ClassVar
 
 import paddle
@@ -9,13 +10,13 @@ import paddle
 from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOutcomes
 from paddle_pp_passes.ir import builder, kernel_ops, labels, ops
 from paddle_pp_passes.ir.labels import Label, Role
-from paddle_pp_passes.ir.replacement import Replacement, replace_ops
 from paddle_pp_passes.ir.traits import Family, traits_of
 from paddle_pp_passes.ir.traits.call import operand
 from paddle_pp_passes.ir.unit import Fact, Unit
-from paddle_pp_passes.ir.values import FREE, Operation, Value, type_of, users
+from paddle_pp_passes.ir.values import Operation, TensorType, Value, type_of, users
 from paddle_pp_passes.paddle_internals.private import _C_ops
 from paddle_pp_passes.passes.base import Pass, register_pass
+from paddle_pp_passes.passes.graph.rewriting import adds_bias, fuse_bias
 from paddle_pp_passes.targets.cuda.fusions.packing import PACKED
 
 
@@ -40,41 +41,20 @@ class FuseBiases(Pass):
                     FusionOutcome("bias", layer, obstacle if self.gathers_weights else None)
                 )
                 if not self.gathers_weights:
-                    _fuse_bias(product, addition)
+                    fuse_bias(product, addition, partial(_linear, type_of(addition.result(0))))
 
 
 def _bias_addition(product: Operation) -> Operation | None:
-    (x, weight), result = product.operands_source(), product.result(0)
-    attributes = product.attrs()
-    if attributes["transpose_x"] or attributes["transpose_y"] or not x.ndim >= weight.ndim == 2:
-        return None
+    result = product.result(0)
     readers = [user for user in users(result) if ops.needs_buffer(user, result)]
-    if len(readers) != 1 or readers[0].name() != "pd_op.add" or FREE in weight.shape:
+    if len(readers) != 1 or not adds_bias(product, readers[0]):
         return None
-    (addition,) = readers
-    summand, bias = addition.operands_source()
-    others = [user for user in users(result) if user.id() != addition.id()]
-    is_linear = (
-        summand.is_same(result)
-        and (bias.shape, bias.dtype) == (weight.shape[1:], result.dtype)
-        and labels.role(addition) is Role.FORWARD
-        and labels.layer(addition) == labels.layer(product)
-        and all(labels.role(user) is Role.BACKWARD for user in others)
-    )
-    return addition if is_linear else None
+    others = [user for user in users(result) if user.id() != readers[0].id()]
+    return readers[0] if all(labels.role(user) is Role.BACKWARD for user in others) else None
 
 
-def _fuse_bias(product: Operation, addition: Operation) -> None:
-    operands = [*product.operands_source(), addition.operand_source(1)]
-    results = addition.result(0), product.result(0)  # The bias's grad op reads the latter's shape.
-
-    def insert() -> list[Value]:
-        types = [type_of(results[0])]
-        return kernel_ops.insert("linear_v2", operands, types, transpose_weight=False).results() * 2
-
-    replace_ops(Replacement(product, insert, results, addition))
-    addition.erase()
-    product.erase()
+def _linear(result: TensorType, *operands: Value) -> Value:
+    return kernel_ops.insert("linear_v2", operands, [result], transpose_weight=False).result(0)
 
 
 @register_pass
