@@ -11,6 +11,7 @@ import warnings
 from paddle_pp_passes.errors import SetupError
 from paddle_pp_passes.garbage import without_collection
 from paddle_pp_passes.paddle_internals import names
+from paddle_pp_passes.paddle_internals.patching import entries
 from paddle_pp_passes.runtime import paddle_trial
 
 OLDEST_PADDLE = NEWEST_PADDLE = (3, 3)
@@ -69,13 +70,9 @@ def _unusable(version: str, problem: str) -> SetupError:
 def require_quiet_paddle() -> None:
     """`require_paddle` for a process that shows on the screen: Paddle will log errors only."""
     warnings.filterwarnings("ignore", module=r"paddle\.")
-    if _LOG_LEVEL in os.environ:
-        return require_paddle()
-    os.environ[_LOG_LEVEL] = "2"  # read at the import
-    try:
-        return require_paddle()
-    finally:
-        del os.environ[_LOG_LEVEL]  # ranks that start later log to files, in full
+    # It is read at the import. Ranks that start later log to files, in full.
+    with entries(os.environ, {_LOG_LEVEL: os.environ.get(_LOG_LEVEL, "2")}):
+        require_paddle()
 
 
 def require_paddle_installed() -> None:

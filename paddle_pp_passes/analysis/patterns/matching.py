@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.sizes import Sizes
-from paddle_pp_passes.ir.split import readers, tensor_inputs
+from paddle_pp_passes.ir.split import producers, readers, tensor_inputs
 from paddle_pp_passes.ir.values import ITEM_BYTES, Operation, Value, dtype_name, is_float, value_id
 
 
@@ -59,18 +59,14 @@ def only_reader(value: Value, *names: str) -> Operation | None:
 
 def ops_between(operands: Sequence[Value], result: Value) -> list[Operation]:
     """The ops of a pattern: those whose floats flow into `result`, back to its `operands`."""
-    seen, waiting, found = set(map(value_id, operands)), [result], []
-    while waiting:
-        value = waiting.pop()
-        if value_id(value) not in seen and is_float(value):
-            seen.add(value_id(value))
-            op = value.get_defining_op()
-            if op.name() in ops.UNPACKING:
-                op = op.operand_source(0).get_defining_op()
-            if not (ops.is_source(op) or _reads_only_shapes(op)):
-                found.append(op)
-                waiting += tensor_inputs(op)
-    return found
+    ends = set(map(value_id, operands))
+
+    def is_inner(value: Value) -> bool:
+        if value_id(value) in ends or not (is_float(value) or value.is_combine()):
+            return False
+        return not (ops.is_source(op := value.get_defining_op()) or _reads_only_shapes(op))
+
+    return [op for op in producers([result], is_inner).values() if op.name() not in ops.UNPACKING]
 
 
 def stops_a_gradient(op: Operation) -> bool:

@@ -231,8 +231,6 @@ def state_values(program: Program, states: Mapping[str, State]) -> dict[ValueId,
 
 def _needs_contents(op: Operation, value: Value) -> bool:
     slots = [index for index, each in enumerate(op.operands_source()) if each.is_same(value)]
-    if not slots:  # It is in a vector, or a region reads it.
-        return True
     # The gradient of one factor does not depend on that factor, so W jobs gather next to nothing.
     is_bilinear = is_product(op) and op.name().endswith("_grad") and op.num_results() == 2
     if is_bilinear and slots in ([0], [1]) and not op.result(1 - slots[0]).initialized():

@@ -123,8 +123,7 @@ class _Accesses:
 
     def _buffer(self, value: Value) -> Hashable:
         root: Value = self._roots.get(value_id(value), value)
-        producer = root.get_defining_op()
-        return (producer is not None and ops.state_name(producer)) or value_id(root)
+        return ops.state_of(root) or value_id(root)
 
     def window(self, op: Operation, index: int) -> tuple[int, int]:
         operand, result = self._buffer(op.operand_source(0)), self._buffer(op.result(0))
@@ -146,8 +145,7 @@ def _own_accumulators(unit: Unit, members: Sequence[Operation]) -> list[State]:
     """The members' states, if each is reduced in place and is ours to lay out; else nothing."""
     states = []
     for op in members:
-        producer = op.operand_source(0).get_defining_op()
-        state = unit.states.get((producer is not None and ops.state_name(producer)) or "")
+        state = unit.states.get(ops.state_of(op.operand_source(0)) or "")
         if not ops.aliases(op) or not state or state.kind is not StateKind.GRADIENT or state.view:
             return []
         states.append(state)

@@ -164,9 +164,4 @@ def _recompute_before_use(all_ops: Sequence[Operation], inner: set[ValueId]) -> 
 def _freed_inputs(op: Operation, freed: set[ValueId]) -> list[Value]:
     """A freed value keeps its shape, so an op that reads only that needs nothing."""
     inputs = [] if is_copied_to_users(op) else tensor_inputs(op)
-    return [value for value in inputs if value_id(value) in freed and _is_read(op, value)]
-
-
-def _is_read(op: Operation, value: Value) -> bool:
-    is_direct = any(value.is_same(operand) for operand in ops.inputs(op))
-    return not is_direct or ops.needs_buffer(op, value)
+    return [value for value in inputs if value_id(value) in freed and ops.needs_buffer(op, value)]

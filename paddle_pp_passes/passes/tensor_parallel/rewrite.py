@@ -273,15 +273,11 @@ def _set_operands(op: Operation, operands: list[Value]) -> None:
     """`operands` has the elements of each vector."""
     position = 0
     for index, old in enumerate(op.operands_source()):
-        count = old.get_defining_op().num_operands() if _is_packed(old) else 1
+        count = old.get_defining_op().num_operands() if ops.is_packed(old) else 1
         own = operands[position : position + count]
         if own[0].initialized():
-            op.operand(index).set_source(builder.pack(own) if _is_packed(old) else own[0])
+            op.operand(index).set_source(builder.pack(own) if ops.is_packed(old) else own[0])
         position += count
-
-
-def _is_packed(value: Value) -> bool:
-    return value.initialized() and value.is_combine()
 
 
 def _integers(entries: Sequence[int | Value]) -> Value:
