@@ -12,7 +12,7 @@ from paddle_pp_passes.ir.sizes import fixed
 from paddle_pp_passes.ir.traits.axes import axes_of
 from paddle_pp_passes.options import TensorStyle
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node, Port
-from paddle_pp_passes.passes.tensor_parallel.groups import Group, Veto, style_of
+from paddle_pp_passes.passes.tensor_parallel.groups import Group, Veto, style_of, weight_splits
 from paddle_pp_passes.passes.tensor_parallel.op_splits import (
     LOOKUP,
     LOSS,
@@ -60,14 +60,10 @@ class Choice:
         pairs = [group for group in pairs if not group.is_low_rank()] or pairs
         self._accept(sorted(pairs, key=lambda group: -group.worth()))
         self._obey_styles(projections)
-        if self.weights():  # A classifier's head alone is not worth the ranks.
+        if weight_splits(self.ways):  # A classifier's head alone is not worth the ranks.
             others = (self._grow(node, "column", may_pad=True) for node in heads)
             self._accept(g for g in others if g and any(n.stem == LOSS for n in g.ways))
         self._follow_earlier()
-
-    def weights(self) -> dict[str, Split]:
-        found = ((node.key, way.results[0]) for node, way in self.ways.items() if node.key)
-        return {key: split for key, split in found if key and split}
 
     def obstacle(self, key: str) -> Obstacle | None:
         """The likeliest reason that a weight is whole: a size, or else an op in its own block."""
@@ -170,7 +166,7 @@ class Choice:
     def _accept(self, groups: Iterable[Group | None]) -> None:
         for group in filter(None, groups):
             keeps_earlier = all(self._keeps_earlier(*item) for item in group.ways.items())
-            if group.weights() and keeps_earlier and group.agrees_with(self.ways):
+            if weight_splits(group.ways) and keeps_earlier and group.agrees_with(self.ways):
                 self.ways |= group.ways
 
     def _obey_styles(self, projections: list[Node]) -> None:
@@ -185,7 +181,7 @@ class Choice:
             group = self._grow(node, wish, may_pad=may_pad, veto=self._against_all)
             obstacles = [each for key in sorted(keys) for each in self.obstacles[key]]
             wrong_sizes = [each for each in obstacles if each.is_size]
-            if group and keys & group.weights().keys() and not wrong_sizes:
+            if group and keys & weight_splits(group.ways).keys() and not wrong_sizes:
                 self.ways |= group.ways
             elif self._earlier is None:
                 reason = next(iter(wrong_sizes + obstacles), f"{node} has no such axis")

@@ -23,6 +23,10 @@ def style_of(projection: Node, way: OpSplit | None) -> TensorStyle:
     return "row" if way.is_partial else "column"
 
 
+def weight_splits(ways: Mapping[Node, OpSplit]) -> dict[str, Split]:
+    return {node.key: split for node, way in ways.items() if node.key and (split := way.results[0])}
+
+
 class Group:
     """Ops that hand split values to each other: typically columns, a row, and all between them.
 
@@ -72,10 +76,6 @@ class Group:
                 self._wanted[value_id(value)] = own
                 self._ready += ((reader, own) for reader in graph.readers(value))
 
-    def weights(self) -> dict[str, Split]:
-        found = ((node.key, way.results[0]) for node, way in self.ways.items() if node.key)
-        return {key: split for key, split in found if key and split}
-
     def projections(self, style: TensorStyle) -> list[Node]:
         return [
             node
@@ -87,7 +87,7 @@ class Group:
         """Whether a row follows a column, so that the split costs no more than a sum."""
         columns = [node.position for node in self.projections("column") if node.stem != "embedding"]
         rows = [node.position for node in self.projections("row")]
-        return bool(columns and rows and min(columns) < max(rows) and self.weights())
+        return bool(columns and rows and min(columns) < max(rows) and weight_splits(self.ways))
 
     def is_low_rank(self) -> bool:
         """Whether a pair is only two factors of one matrix, each smaller than that."""

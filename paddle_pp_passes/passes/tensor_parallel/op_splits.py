@@ -77,7 +77,7 @@ def follow(graph: Graph, port: Port, split: Split, known: Known = lambda _: None
         way = _along_axis(graph, port, split, known)
     if way.at(port) != split:
         raise Obstacle(node, "takes pieces that lie on different ranks")
-    _check(graph, port, way)
+    _check(graph, port, split, way)
     return way
 
 
@@ -89,26 +89,20 @@ def _is_over_classes(graph: Graph, port: Port, split: Split) -> bool:
     return bool(is_fixed and is_plain and not graph.readers(node.results[0]))
 
 
-def _check(graph: Graph, port: Port, way: OpSplit) -> None:
+def _check(graph: Graph, port: Port, split: Split, way: OpSplit) -> None:
     node = port.node
-    size = fixed(graph.sizes(port.value)[_split_at(way, port).axis])
+    size = fixed(graph.sizes(port.value)[split.axis])
     is_padded = size is not None and size % graph.degree
     divides_by_whole = node.stem == "divide" and way.operands[1] is None
     if is_padded and (way.is_partial or not (node.stem in _CARRY_PADDING or divides_by_whole)):
         raise indivisible(graph, node, size)
-    for slot, (value, split) in enumerate(zip(node.results, way.results, strict=True)):
+    for slot, (value, own) in enumerate(zip(node.results, way.results, strict=True)):
         readers = graph.readers(value) if value.initialized() else []
-        if readers and (split is None) != (way.is_partial and slot == 0):
+        if readers and (own is None) != (way.is_partial and slot == 0):
             raise Obstacle(node, "has a further result that is used")
         written = (v for r in readers if r.node.op.num_regions() for v in ops.mutated(r.node.op))
         if any(value.is_same(each) for each in written):
             raise Obstacle(node, "makes a value that a branch or a loop overwrites")
-
-
-def _split_at(way: OpSplit, port: Port) -> Split:
-    split = way.at(port)
-    assert split is not None
-    return split
 
 
 def indivisible(graph: Graph, node: Node, size: object) -> Obstacle:

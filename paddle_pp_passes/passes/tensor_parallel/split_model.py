@@ -18,7 +18,7 @@ from paddle_pp_passes.passes.experts.regions import expert_layers
 from paddle_pp_passes.passes.tensor_parallel.bypasses import with_bypasses
 from paddle_pp_passes.passes.tensor_parallel.choice import Choice
 from paddle_pp_passes.passes.tensor_parallel.graph import Graph, Node
-from paddle_pp_passes.passes.tensor_parallel.groups import style_of
+from paddle_pp_passes.passes.tensor_parallel.groups import style_of, weight_splits
 from paddle_pp_passes.passes.tensor_parallel.op_splits import LOOKUP
 from paddle_pp_passes.passes.tensor_parallel.patterns import styles_by_weight
 from paddle_pp_passes.passes.tensor_parallel.ranks import Ranks
@@ -66,7 +66,7 @@ def split_over(
     whole = _reasons_for_whole(unit, graph, choice, styles)
     if unit.training:
         _check_choice(unit, axis, choice, styles, whole)
-        splits = repeats.spread_keys(choice.weights())
+        splits = repeats.spread_keys(weight_splits(choice.ways))
     described = _describe_splits(unit, graph, choice, splits)
     split_weights(unit, axis, splits)
 
@@ -131,7 +131,7 @@ def _check_choice(
     for key, style in styles.items():
         if style != "whole" and key in whole:
             raise ConfigError(f"tensor_parallel: {key} cannot be a {style}: {whole[key]}")
-    if not choice.weights() and not choice.spread:
+    if not weight_splits(choice.ways) and not choice.spread:
         reasons = [f"\n  - {key}: {reason}" for key, reason in whole.items()]
         raise ConfigError(
             f"{axis.option or axis.name} is {axis.size}, but no weight of "
