@@ -27,21 +27,23 @@ def build_schedule(config: TrainingConfig) -> StepSchedule:
     lr, max_steps = config.Optimizer.lr, config.Engine.max_steps
     if lr.name == "CosineAnnealingWithWarmupDecay":
         return StepSchedule(lambda step: _cosine(lr, lr.decay_steps or max_steps, step))
-    if lr.name == "LinearDecayWithWarmup":
-        return StepSchedule(lambda step: _linear(lr, lr.total_steps or max_steps, step - 1))
     if lr.name == "Constant":
         return StepSchedule(lambda step: lr.peak)
     return StepSchedule(lambda step: _with_warmup(lr, max_steps, step - 1))
 
 
 def _with_warmup(lr: LearningRateSection, max_steps: int, steps_done: int) -> float:
-    """`Trainer`'s schedules: they start at 0, and their decay starts where the warm-up ends."""
+    """The schedules that start at 0."""
     warmup_steps = int(lr.warmup * max_steps if lr.warmup < 1 else lr.warmup)
     if steps_done < warmup_steps:
         return lr.peak * steps_done / warmup_steps
     if lr.name == "ConstantWithWarmup":
         return lr.peak
-    decay_steps = (lr.total_steps or max_steps) - warmup_steps
+    total_steps = lr.total_steps or max_steps
+    if lr.name == "LinearDecayWithWarmup":
+        return lr.peak * max(total_steps - steps_done, 0) / total_steps
+    # The decay of `Trainer`'s schedules starts where the warm-up ends.
+    decay_steps = total_steps - warmup_steps
     progress = (steps_done - warmup_steps) / max(1, decay_steps)
     if lr.name == "CosineWithWarmup":
         share = math.cos(math.pi * lr.num_cycles * progress) ** 2
@@ -57,13 +59,6 @@ def _cosine(lr: LearningRateSection, decay_steps: int, step: int) -> float:
     progress = min(1.0, (step - warmup_steps) / (decay_steps - warmup_steps))
     floor = min(lr.min_lr, lr.peak)
     return floor + (lr.peak - floor) * math.cos(progress * math.pi / 2) ** 2
-
-
-def _linear(lr: LearningRateSection, total_steps: int, steps_done: int) -> float:
-    warmup_steps = int(lr.warmup * total_steps if lr.warmup < 1 else lr.warmup)
-    if steps_done < warmup_steps:
-        return lr.peak * steps_done / warmup_steps
-    return lr.peak * max(total_steps - steps_done, 0) / total_steps
 
 
 def build_optimizer(
