@@ -388,4 +388,6 @@ def zero_in_place(target: Value) -> Value:
 @stencilled
 def squared_norm(value: Value) -> Value:
     """The sum of squares, with shape [1]."""
+    if dtype_name(value.dtype) == "float16":  # It could not hold the square of 256.
+        value = value.astype("float32")
     return _C_ops.squared_l2_norm(value)

@@ -145,8 +145,6 @@ def _agree_on_totals(
     }
     for update in updates:
         gradient, dtype = unit.refer(update.gradient), unit.states[update.gradient].type.dtype
-        if dtype == "float16":  # It could not hold the square of 256.
-            gradient = gradient.astype("float32")
         terms[group_of(unit, update.key)][update.copies, dtype].append(
             builder.squared_norm(gradient)
         )

@@ -11,7 +11,7 @@ from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.step import state
 from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.unit import Fact, Unit
-from paddle_pp_passes.ir.values import Operation, Value
+from paddle_pp_passes.ir.values import Operation
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.schedule import Kind
 
@@ -37,16 +37,9 @@ class CheckGradients(Pass):
         stage = unit.first_stage(unit.schedule.placement[labels.stage_of(first)])
         gradients = [each for each in unit.states.values() if each.kind is StateKind.GRADIENT]
         with builder.inserting(Label(Role.OPTIMIZE, stage, Kind.TOTALS), before=first):
-            squares = list(map(_squares, gradients))
+            squares = [builder.squared_norm(each.refer()).astype("float64") for each in gradients]
             total = paddle.concat(squares).sum() if squares else paddle.zeros([], "float64")
             builder.overwrite(unit.declare(SQUARES), total)
-
-
-def _squares(gradient: State) -> Value:
-    value = gradient.refer()
-    if gradient.type.dtype == "float16":  # It could not hold the square of 256.
-        value = value.astype("float32")
-    return builder.squared_norm(value).astype("float64")
 
 
 def _updates(op: Operation) -> bool:
