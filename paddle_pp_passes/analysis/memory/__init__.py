@@ -8,7 +8,6 @@ from paddle_pp_passes.analysis.memory.report import (
     MemoryReport,
     MemoryUse,
     RankMemory,
-    StageMemory,
 )
 
 __all__ = [
@@ -19,7 +18,6 @@ __all__ = [
     "MemoryReport",
     "MemoryUse",
     "RankMemory",
-    "StageMemory",
     "check_limit",
     "estimate_memory",
     "judgement",

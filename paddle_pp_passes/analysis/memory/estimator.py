@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -12,7 +11,7 @@ from paddle_pp_passes.analysis.memory.device import added_bytes
 from paddle_pp_passes.analysis.memory.kernels import unknown_scratch
 from paddle_pp_passes.analysis.memory.messages import MessageMemory
 from paddle_pp_passes.analysis.memory.program import ProgramRun
-from paddle_pp_passes.analysis.memory.report import MemoryReport, RankMemory, StageMemory
+from paddle_pp_passes.analysis.memory.report import MemoryReport, RankMemory
 from paddle_pp_passes.analysis.memory.step import StepMemory
 from paddle_pp_passes.analysis.plan_sizes import PlanSizes
 from paddle_pp_passes.errors import CompileError, ConfigError
@@ -22,11 +21,9 @@ from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.sizes import Sizes
 from paddle_pp_passes.ir.step import state
-from paddle_pp_passes.ir.step.plan import RankPlan
 from paddle_pp_passes.ir.traits.call import ShapeOf
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import FREE, TensorType, Value, type_of
-from paddle_pp_passes.schedule import Kind
 
 FeedShapes = Mapping[str, Sequence[int]]
 """One micro-batch's shapes, by the names of its feeds. It may also have its experts' loads."""
@@ -82,17 +79,15 @@ class MemoryEstimator:
             for rank, pipeline_rank in enumerate(_pipeline_ranks(unit))
             if pipeline_rank in by_pipeline_rank
         )
-        stages = {s: m for r, plan in unit.plans.items() for s, m in _stages(plan, runs[r]).items()}
         bounded = set(self._sizes.bounded)
         caveats = tuple(f"{op} counts as if it selected every element" for op in sorted(bounded))
         caveats += (_LOOP_CAVEAT,) * self._has_loops
         if unknown := ", ".join(self._unknown_scratch):
             caveats += (f"the scratch space of {unknown} is unknown, and is not counted",)
-        stages, device = dict(sorted(stages.items())), self._hardware
+        device = self._hardware
         return MemoryReport(
             unit.device,
             tuple(ranks),
-            stages,
             caveats,
             device.name,
             device.memory_bytes,
@@ -160,21 +155,3 @@ def _fixed(name: str, kind: TensorType, given: FeedShapes) -> tuple[int, ...]:
     if not fits or len(shape) != len(kind.shape):
         raise ConfigError(f"{name} is {kind}, so it cannot have the shape {list(shape)}")
     return shape
-
-
-def _stages(plan: RankPlan, runs: Sequence[ProgramRun]) -> dict[int, StageMemory]:
-    distinct = dict(zip(runs, plan.jobs, strict=True))
-    nbytes: Counter[str] = Counter()
-    from_forward: set[str] = set()
-    read: dict[tuple[int, Kind], frozenset[str]] = defaultdict(frozenset)
-    for run, job in distinct.items():
-        nbytes |= Counter({name: tensor.nbytes for name, tensor in run.published.items()})
-        from_forward.update(run.published if job.kind in (Kind.F, Kind.RECV_F) else ())
-        read[job.stage, job.kind] |= run.taken
-
-    def held_by(stage: int) -> StageMemory:
-        saved = read[stage, Kind.B] | read[stage, Kind.I] | read[stage, Kind.W]
-        waiting = saved & from_forward, read[stage, Kind.W]
-        return StageMemory(*(sum(nbytes[name] for name in names) for names in waiting))
-
-    return {job.stage: held_by(job.stage) for job in distinct.values()}

@@ -73,12 +73,6 @@ class ProgramRun:
         return {str(v.name): self._describe(v) for v in made if self._freed_at(v) is None}
 
     @cached_property
-    def taken(self) -> frozenset[str]:
-        """The variables that it takes and reads."""
-        taken = (v for v in self._block.variables if v.made_at is None)
-        return frozenset(str(v.name) for v in taken if v.last_use is not None)
-
-    @cached_property
     def released(self) -> frozenset[str]:
         """The variables that it takes and frees."""
         return self.released_before(len(self._block.ops))

@@ -56,14 +56,6 @@ class JobMemory(NamedTuple):
         return self.exit_bytes - self.entry_bytes
 
 
-class StageMemory(NamedTuple):
-    """What one micro-batch holds on a stage: from F to its backward, and from I to W."""
-
-    after_forward_bytes: int
-    after_input_gradient_bytes: int
-    """0 where the backward is not split."""
-
-
 @dataclass(frozen=True)
 class RankMemory:
     rank: int
@@ -98,7 +90,6 @@ class MemoryReport:
     device: str
     ranks: tuple[RankMemory, ...]
     """By rank. A unit that has only some ranks' plans gives only those ranks."""
-    stages: Mapping[int, StageMemory]
     caveats: tuple[str, ...] = ()
     """What this program does that the figures may miss."""
     hardware: str = ""

@@ -56,11 +56,12 @@ def test_a_report_adds_up():
 def test_what_a_stage_holds_for_one_microbatch():
     unit = compile_unit(MLP, sgd, 32, **HALVES, accumulate_steps=2, schedule_mode="ZBH1")
     activation = 32 * WIDTH * 4
-    stage = estimate_memory(unit).stages[1]
+    left = {job.name: job.left_bytes for job in estimate_memory(unit).ranks[1].jobs}
+    labels = activation  # The forward frees them.
     # Its input, two tanh results and the loss's differences.
-    assert stage.after_forward_bytes // activation == 4
+    assert (left["1RECV_F0"] + left["1F0"] + labels) // activation == 4
     # Each layer's input, and the gradient of its output.
-    assert stage.after_input_gradient_bytes == 4 * activation
+    assert -left["1W0"] == 4 * activation
 
 
 def test_only_fthenb_grows_with_the_number_of_microbatches():
