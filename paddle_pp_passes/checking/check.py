@@ -12,7 +12,7 @@ import psutil
 from paddle_pp_passes.analysis.patterns.outcomes import outcomes_of
 from paddle_pp_passes.checking import determinism, verdict
 from paddle_pp_passes.checking.dynamic import Reference, dynamic_step
-from paddle_pp_passes.checking.figures import gather_figures
+from paddle_pp_passes.checking.figures import Compared, with_figures
 from paddle_pp_passes.checking.probes import Probed
 from paddle_pp_passes.checking.verdict import CheckReport
 from paddle_pp_passes.compiler import Compiler
@@ -64,21 +64,14 @@ def check_step(compiler: Compiler, runner: Runner, feeds: Feeds) -> CheckReport:
     saved = runner.state.host_copy()
     saved_bytes = runner.device.allocated_bytes() - before
     try:
-        check = _Check(compiler, runner, feeds)
-        loss, dynamic_loss, errors = check.compare()
+        compared = _Check(compiler, runner, feeds).compare()
         if runner.unit is not unit:
             runner.switch(unit)
         seconds, peak = _measure(runner, feeds)
     finally:
         if not runner.state.refusal:
             runner.switch(unit, saved)
-    predicted, measured, ranks, caveats = gather_figures(
-        unit, peers, feeds, seconds, peak - saved_bytes
-    )
-    is_free = not all(each.is_static for each in unit.model.input_types)
-    return CheckReport(
-        loss, dynamic_loss, errors, check.tolerance, predicted, measured, is_free, ranks, caveats
-    )
+    return with_figures(compared, unit, peers, feeds, seconds, peak - saved_bytes)
 
 
 def _measure(runner: Runner, feeds: Feeds) -> tuple[float, int]:
@@ -99,7 +92,7 @@ class _Check:
         self._is_judge = runner.peers.rank == 0
         self.tolerance = verdict.tolerance_for(runner.unit)
 
-    def compare(self) -> tuple[float, float, dict[str, float]]:
+    def compare(self) -> Compared:
         """Both losses and the gradients' errors, if the steps agree."""
         runner, peers = self._runner, self._peers
         replicas = self._all_batches()
@@ -127,9 +120,7 @@ class _Check:
             found = self._hold_against(reference or summary, _AT_FULL_SIZE)
         return found
 
-    def _hold_against(
-        self, reference: Reference, which: str = ""
-    ) -> tuple[float, float, dict[str, float]]:
+    def _hold_against(self, reference: Reference, which: str = "") -> Compared:
         runner, peers = self._runner, self._peers
         dynamic_loss, probes, is_unsplit = reference.loss, reference.probes, bool(reference.joined)
         outcome, scale = self._run()

@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from paddle_pp_passes.analysis.cost.step_time import estimate_step_time
 from paddle_pp_passes.analysis.memory import estimate_memory
-from paddle_pp_passes.checking.verdict import RankFigures
+from paddle_pp_passes.checking.verdict import CheckReport, RankFigures, tolerance_for
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.runtime.lockstep import Feeds, shapes
 from paddle_pp_passes.runtime.transport.peers import Peers
 
 _T = TypeVar("_T")
+Compared = tuple[float, float, dict[str, float]]
+"""Both losses and the gradients' errors."""
 
 
-class StepFigures(NamedTuple):
-    predicted_seconds: float | None
-    measured_seconds: float
-    ranks: tuple[RankFigures, ...]
-    caveats: tuple[str, ...]
-
-
-def gather_figures(
-    unit: Unit, peers: Peers, feeds: Feeds, seconds: float, peak: int
-) -> StepFigures:
+def with_figures(
+    compared: Compared, unit: Unit, peers: Peers, feeds: Feeds, seconds: float, peak: int
+) -> CheckReport:
     """Every process must call it, with its own measurements."""
     caveats: list[str] = []
 
@@ -44,9 +39,12 @@ def gather_figures(
     pairs = zip(predicted, measured, strict=True)
     if peers.size < len(peaks):
         pairs = zip(peaks, [None] * len(peaks), strict=True)
-    return StepFigures(
+    return CheckReport(
+        *compared,
+        tolerance_for(unit),
         None if None in steps else max(steps),
         max(times),
+        not all(each.is_static for each in unit.model.input_types),
         tuple(RankFigures(rank, *pair) for rank, pair in enumerate(pairs)),
         tuple(dict.fromkeys(each for own in all_caveats for each in own)),
     )
