@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from paddle_pp_passes.models.pretrained import Pretrained
+from paddle_pp_passes.models.pretrained.tokenizer import Tokenizer
 from paddle_pp_passes.training.data import texts
 from tests.support.commands import metrics, run, tiny, train_here
 from tests.support.corpora import conversation, open_data, write_json_lines
@@ -93,7 +93,7 @@ def test_generation_blocks_mark_what_they_do_for_transformers():
 def test_text_in_pieces_has_the_tokens_of_the_whole(name):
     text = texts.builtin_text()[:200_000] + "第二行。12345678<|endoftext|>it's\n\n" * 999
     pieces = (text[start : start + 1501] for start in range(0, len(text), 1501))
-    encode = Pretrained(name).tokenizer().encode
+    encode = Tokenizer(name).encode
     found = list(texts.encode_pieces(pieces, encode))
     assert len(found) > 100
     np.testing.assert_array_equal(np.concatenate(found), encode(text))

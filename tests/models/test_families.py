@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 import paddle_pp_passes as pp
 from paddle_pp_passes.errors import CheckpointError
 from paddle_pp_passes.models.pretrained import Pretrained, weights
+from paddle_pp_passes.models.pretrained.tokenizer import Tokenizer
 from paddle_pp_passes.training.config import load_config
 from paddle_pp_passes.training.setup import build_setup
 from tests.support.pretrained import write_config, write_llama
@@ -133,11 +134,11 @@ def test_special_tokens_and_the_chat_template_come_from_the_tokenizers_files():
     Path("llama/tokenizer_config.json").write_text(
         json.dumps(settings | {"chat_template": templates})
     )
-    tokenizer = Pretrained("llama").tokenizer()
+    tokenizer = Tokenizer("llama")
     assert (tokenizer.special_tokens, tokenizer.eos_id) == ({"eos_token": "<0x0A>"}, 10)
     assert tokenizer.chat_template == "D"
     Path("llama/chat_template.jinja").write_text("F")
-    assert Pretrained("llama").tokenizer().chat_template == "F"
+    assert Tokenizer("llama").chat_template == "F"
 
 
 @pytest.mark.parametrize("status", [404, None], ids=["a mirror", "offline"])
@@ -155,7 +156,7 @@ def test_files_that_the_hub_does_not_give(status, monkeypatch):
     monkeypatch.setattr(hub, "hf_hub_download", download)
     source = Pretrained(f"test/whole-{status}")
     source.fetch()
-    assert source.tokenizer().chat_template is None
+    assert Tokenizer(f"test/whole-{status}").chat_template is None
     Path("hub/model.safetensors.index.json").unlink()
     with pytest.raises(CheckpointError, match="pickled" if status else "name and the network"):
         Pretrained(f"test/without-weights-{status}").fetch()

@@ -105,11 +105,7 @@ class StageProfiler:
 
     def _add(self, op: Operation, stage: int, kind: Kind) -> None:
         job = stage, kind
-        packing = [
-            producer
-            for value in op.operands_source()
-            if (producer := value.get_defining_op()) and producer.name() == ops.COMBINE
-        ]
+        packing = [value.get_defining_op() for value in ops.inputs(op) if ops.is_packed(value)]
         for each in (job,) if kind is F else (job, (stage, B)):
             self._ops[each] += [*packing, op]
         for value in tensor_inputs(op):

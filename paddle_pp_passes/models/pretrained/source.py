@@ -10,7 +10,6 @@ from paddle_pp_passes.errors import CheckpointError
 from paddle_pp_passes.models.pretrained import families, weights
 from paddle_pp_passes.models.pretrained.family import ModelFamily
 from paddle_pp_passes.models.pretrained.files import CONFIG, TEXT_FILES, ModelFiles, read_json
-from paddle_pp_passes.models.pretrained.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import paddle
@@ -51,9 +50,6 @@ class Pretrained:
         names = weights.stored_by_name(family, self._files) if has_weights else ()
         notes += [family.without_prediction] if any(map(family.predicts_further, names)) else []
         return [f"{self._files.name}: {note}" for note in dict.fromkeys(notes)]
-
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._files.name)
 
     def locate(
         self, make_model: Callable[[], paddle.nn.Layer]
