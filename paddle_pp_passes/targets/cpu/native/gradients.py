@@ -54,13 +54,11 @@ class FuseCPUWeightGradients(Pass):
                 ids, _, rows = producer.operands_source()
                 padding = producer.attrs()["padding_idx"]
                 _call_in_place_of(addition, "pp_add_lookups", accumulator, ids, rows, padding)
-                fused.append(addition)
                 continue
             if producer.name() == grouped.OUTER:
                 operands = *producer.operands_source(), accumulator
                 _call_in_place_of(addition, "pp_experts_add_outer", *operands)
                 outcomes.append(FusionOutcome("weight gradient", labels.layer(producer)))
-                fused.append(addition)
                 continue
             if not (factors := factors_of(term)):
                 continue
@@ -74,20 +72,20 @@ class FuseCPUWeightGradients(Pass):
             else:
                 _call_in_place_of(addition, "pp_add_product", accumulator, *factors)
             outcomes.append(FusionOutcome("weight gradient", labels.layer(producer)))
-            addition.erase()
             if producer.num_results() == 2:  # It still makes the input's gradient.
                 builder.drop_result(producer, 1)
         for addition in biases.values():
             accumulator, term = addition.operands_source()
             rows = term.get_defining_op().operand_source(0)
             _call_in_place_of(addition, "pp_add_rows", accumulator, rows)
-        for addition in (*fused, *biases.values()):
+        for addition in fused:
             addition.erase()
         ops.remove_dead_ops(unit.program)
 
 
 def _call_in_place_of(op: Operation, name: str, *arguments: Value | float) -> None:
     replace_ops(Replacement(op, lambda: library.call(name, *arguments)))
+    op.erase()
 
 
 def _is_of_lookups(op: Operation) -> bool:
@@ -139,5 +137,5 @@ def _replace_adamw(op: Operation) -> None:
         return
     decay = attributes["coeff"] * attributes["with_decay"]
     _call_in_place_of(op, "pp_adamw", *tensors, *settings, attributes["lr_ratio"], decay)
-    for replaced in (*others, op, scaling):
+    for replaced in (*others, scaling):
         replaced.erase()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import ClassVar
 
 import paddle
@@ -10,7 +9,7 @@ import paddle
 from paddle_pp_passes.ir import builder, grouped, labels, ops
 from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.ir.labels import Label, Mark
-from paddle_pp_passes.ir.replacement import Replacement, replace_ops
+from paddle_pp_passes.ir.replacement import replace_op
 from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.ir.values import Operation, Value, ValueId, dtype_name, value_id
 from paddle_pp_passes.paddle_internals.private import _C_ops
@@ -36,8 +35,7 @@ class AvoidDrains(Pass):
         on_host: dict[ValueId, Value] = {}
         for op in ops.ops_of(unit.program):
             if op.name() == "pd_op.argsort" and _sorts_one_row(op):
-                replace_ops(Replacement(op, partial(_sorted_twice, op), op.results()))
-                op.erase()
+                replace_op(op, _sorted_twice)
             elif op.name() in (grouped.PRODUCT, grouped.TRANSPOSED):
                 counts = op.operand_source(2)
                 if value_id(counts) not in on_host:
