@@ -12,12 +12,11 @@ import numpy as np
 from paddle_pp_passes.errors import SetupError
 from paddle_pp_passes.garbage import without_collection
 from paddle_pp_passes.ir import labels, ops
-from paddle_pp_passes.ir.distributed.sharding import state_values
 from paddle_pp_passes.ir.step import state, totals
 from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.ir.traits.work import is_product
 from paddle_pp_passes.ir.unit import Unit
-from paddle_pp_passes.ir.values import dtype_name, is_tensor, value_id
+from paddle_pp_passes.ir.values import dtype_name, is_tensor
 from paddle_pp_passes.runtime.device import device_for
 from paddle_pp_passes.runtime.executor import Executor, in_program_order
 from paddle_pp_passes.runtime.states import StateStore
@@ -120,8 +119,7 @@ class Step:
 
 def _changed_buffers(unit: Unit) -> set[str]:
     forward = (op for op in ops.ops_of(unit.program) if labels.role(op) is labels.Role.FORWARD)
-    state_of = state_values(unit.program, unit.states)
-    changed = (state_of.get(value_id(value)) for op in forward for value in ops.mutated(op))
+    changed = (unit.states.get(ops.state_of(v) or "") for op in forward for v in ops.mutated(op))
     return {each.name for each in changed if each and each.kind is StateKind.WEIGHT}
 
 

@@ -59,9 +59,6 @@ class Constants:
     def __init__(self) -> None:
         self._known: dict[ValueId, Contents] = {}
 
-    def contents(self, value: Value) -> Contents:
-        return self._contents(value, 0)
-
     def triangle(self, value: Value) -> Triangle | None:
         contents = self.contents(value)
         return contents if isinstance(contents, Triangle) else None
@@ -96,7 +93,7 @@ class Constants:
         found = None if op is None else self.affine(op)
         return (found[0], found[1]) if found and not found[2] else None
 
-    def _contents(self, value: Value, depth: int) -> Contents:
+    def contents(self, value: Value, depth: int = 0) -> Contents:
         op, key = value.get_defining_op(), value_id(value)
         if op is None or depth > _DEEPEST or not is_tensor(value):
             return None
@@ -117,19 +114,19 @@ class Constants:
             values = set(op.attrs()["values"])
             return _in_dtype(dtype, *[*values] * 2) if len(values) == 1 else None
         if name in ("full_like", "full_with_tensor"):
-            fill = self._contents(op.operand_source(op.get_input_names().index("value")), depth)
+            fill = self.contents(op.operand_source(op.get_input_names().index("value")), depth)
             return _in_dtype(dtype, *fill) if isinstance(fill, Triangle) else None
         if name == "arange":
             start, _, step = map(self.number, op.operands_source())
             return Counting(-1) if (start, step) == (0, 1) and "int" in dtype else None
         if name in (*_KEEP_ELEMENTS, "slice"):
-            return _rearranged(self._contents(op.operand_source(0), depth), op)
+            return _rearranged(self.contents(op.operand_source(0), depth), op)
         name = _BITWISE.get(name, name) if dtype == "bool" else name
         if name not in (*_FUNCTIONS, "cast", "scale", "triu", "tril"):
             return None
         operands = []
         for value in op.operands_source():
-            if (contents := self._contents(value, depth)) is None:
+            if (contents := self.contents(value, depth)) is None:
                 return None
             operands.append(contents)
         if name == "cast" and isinstance(operands[0], Counting):

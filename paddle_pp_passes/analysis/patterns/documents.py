@@ -76,7 +76,7 @@ class Supposing(Constants):
         return contents if all(self.lines_up(each, result.ndim) for each in varying) else None
 
     def _window(self, op: Operation, keeps_far: bool, diagonal: int, depth: int) -> Contents:
-        whole = self._contents(op.operand_source(0), depth)
+        whole = self.contents(op.operand_source(0), depth)
         if not isinstance(whole, Triangle) or 1 in op.result(0).shape[-2:]:
             return None
         self.bounds[op.id()] = Bound("window", offset=-diagonal + (not keeps_far))
@@ -95,9 +95,9 @@ class Supposing(Constants):
         for queries, ends, order in ((first, second, name), (second, first, _MIRRORED[name])):
             is_by_key = set(ends.shape[1:-1]) <= {1} and ends.shape[-1:] not in ([], [1])
             is_placed = ends.ndim == op.result(0).ndim > 2 or set(ends.shape[:-1]) <= {1}
-            if is_by_key and is_placed and self._contents(queries, depth) == Counting(-2):
+            if is_by_key and is_placed and self.contents(queries, depth) == Counting(-2):
                 offset, if_exceeded = _ORDERS[order]
-                is_fed = _holds_integers(ends) and self._contents(ends, depth) is None
+                is_fed = _holds_integers(ends) and self.contents(ends, depth) is None
                 return (Bound("ends", ends, offset), if_exceeded) if is_fed else None
         return None
 

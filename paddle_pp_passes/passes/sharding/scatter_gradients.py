@@ -11,11 +11,11 @@ import paddle
 from paddle_pp_passes.ir import builder, labels, ops
 from paddle_pp_passes.ir.distributed import collectives
 from paddle_pp_passes.ir.distributed.collectives import reduce_scatter
-from paddle_pp_passes.ir.distributed.sharding import Bucket, state_values
+from paddle_pp_passes.ir.distributed.sharding import Bucket
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.step.state import StateKind
 from paddle_pp_passes.ir.unit import Fact, Unit
-from paddle_pp_passes.ir.values import Operation, Value, value_id
+from paddle_pp_passes.ir.values import Operation, Value
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.passes.gradients.reduce_gradients import Owners, reduce_tied
 from paddle_pp_passes.schedule import Kind
@@ -52,11 +52,10 @@ _Additions = list[tuple[str, Operation]]
 
 def _additions_by_job(unit: Unit) -> list[dict[Bucket, _Additions]]:
     """Within a job, buckets come in the order in which they become complete."""
-    state_of = state_values(unit.program, unit.states)
     jobs: dict[object, dict[Bucket, _Additions]] = defaultdict(dict)
     for op in ops.ops_of(unit.program):
         for value in ops.mutated(op):
-            target = state_of.get(value_id(value))
+            target = unit.states.get(ops.state_of(value) or "")
             if target and target.kind is StateKind.GRADIENT and unit.sharding.missing(target):
                 job, key = jobs[labels.stage(op), labels.job(op)], str(target.key)
                 bucket = unit.sharding.bucket_of[key]
