@@ -12,6 +12,7 @@ from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.errors import ConfigError, Error
 from paddle_pp_passes.frontend.signature import Signature
 from paddle_pp_passes.models import lora, registry
+from paddle_pp_passes.models.llama_config import BALANCING_KEYS
 from paddle_pp_passes.models.pretrained import Pretrained, families
 from paddle_pp_passes.models.pretrained.family import ModelFamily
 from paddle_pp_passes.options import PipelineOptions
@@ -191,6 +192,9 @@ def built_in_model(config: TrainingConfig, source: Pretrained | None) -> paddle.
             "vocab_size": config.padded_vocab_size,
             "max_position_embeddings": section.max_position_embeddings or config.sequence_length,
         }
+    for key, needed in zip(BALANCING_KEYS, ("num_experts", "router_bias"), strict=True):
+        if settings.get(key) == 0 and not settings.get(needed):  # It asks for nothing.
+            del settings[key]
     if settings.get("router_bias"):
         settings["microbatches_per_step"] = (
             config.local_batch_size // config.Global.micro_batch_size

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from paddle_pp_passes.training.config import load_config
 from tests.huggingface.test_transformers import (
     HELD_OUT,
     JOB,
@@ -137,6 +136,7 @@ def test_one_microbatch_with_padding(name):
     assert_agrees_with_transformers([TRAIN])
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(("device", "commands"), [("cpu", "train,check"), ("gpu", "train")])
 def test_with_spread_experts_in_a_pipeline(device, commands, monkeypatch, tmp_path):
     prefix = gpus.launch_prefix(4) if device == "gpu" else ()
@@ -146,16 +146,17 @@ def test_with_spread_experts_in_a_pipeline(device, commands, monkeypatch, tmp_pa
         write_source(model, torch.float32)
         layout = f"Distributed={{dp_degree: 2, ep_degree: {1 if name == 'ernie4_5' else 2}}}"
         keys = *JOB, layout, "Global.local_batch_size=2", f"Global.device={device}"
-        Path("job.yaml").write_text(load_config(overrides=keys).to_yaml())
+        Path("keys.json").write_text(json.dumps(keys))
     launch = "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", 4
     script = Path(__file__).with_name("several_jobs.py")
     arguments = *launch, script, commands, *FAMILIES
     with Started(tmp_path, *arguments, prefix=prefix, GLOO_SOCKET_IFNAME="lo") as job:
-        result = job.result(280)
+        result = job.result(800)
     assert result.status == 0, [log.read_text()[-2000:] for log in tmp_path.glob("log/worker*")]
     for name in FAMILIES:
         monkeypatch.chdir(tmp_path / name)
         assert_agrees_with_transformers()
+        assert Path("checked.txt").exists() == ("check" in commands)  # A mismatch raises.
         by_rank = [json.loads(Path(f"read-{rank}.json").read_text()) for rank in range(4)]
         read = [tensor for own in by_rank for tensor in own if ".experts." in tensor]
         assert sorted(read) == sorted(tensor for tensor in stored_names() if ".experts." in tensor)

@@ -288,6 +288,19 @@ def test_public_files_load_or_name_what_they_need():
     }
 
 
+@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public job files are not beside the checkout")
+def test_ernies_public_file_loads_without_what_is_refused():
+    file = PUBLIC / "pt_ernie45_21b_8_gpus.yaml"
+    lacking = ["lr_scheduler", "use_ortho_loss_callback", "ernie_model_config"]
+    with pytest.raises(ConfigError) as error:
+        load_config(file)
+    assert re.findall(r":\d+: (\w+)", str(error.value)) == ["stage", *lacking]
+    config = load_config(file, ["stage=PT", *(f"{key}=" for key in lacking)], warn=lambda _: None)
+    options = config.pipeline_options()
+    assert (options.world_size, options.ep_degree, config.global_batch_size) == (8, 8, 128)
+    assert config.Model.router_bias_update_rate == 0.001
+
+
 def test_the_manual_names_every_key_that_is_read():
     manual = set(re.findall(r"\w+", (ROOT / "docs/paddleformers.md").read_text(encoding="utf-8")))
     assert TrainerArguments.model_fields.keys() - manual == set()

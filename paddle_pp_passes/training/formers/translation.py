@@ -29,6 +29,8 @@ KEYS = {
     "Model.tokenizer": "tokenizer_name_or_path",
     "Model.hidden_dropout_prob": "hidden_dropout_prob",
     "Model.attention_probs_dropout_prob": "attention_probs_dropout_prob",
+    "Model.router_aux_loss_coef": "router_aux_loss_coef",
+    "Model.router_bias_update_rate": "moe_router_bias_update_rate",
     "Model.lora": "lora_rank",
     "Model.sequence_parallel": "sequence_parallel",
     "Model.virtual_pp_degree": "virtual_pipeline_model_parallel_size",
