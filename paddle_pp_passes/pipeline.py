@@ -270,7 +270,7 @@ class Pipeline:
         if not (is_agreed and outcome.is_finite):
             self._state.drop_gradients()
         self._lockstep.end()
-        self._last_sizes = [sizes | outcome.loads(at) for at, sizes in enumerate(shapes(feeds))]
+        self._last_sizes = outcome.sizes(feeds)
         loss = self._record(outcome.totals | ({"loss_scale": scale} if scale else {}))
         # With loss scaling, an overflow is routine: the step is skipped, and the scale falls.
         if not outcome.is_finite and scale is None:

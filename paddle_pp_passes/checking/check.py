@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import psutil
 
+from paddle_pp_passes.analysis.memory.estimator import FeedShapes
 from paddle_pp_passes.analysis.patterns.outcomes import outcomes_of
 from paddle_pp_passes.checking import determinism, verdict
 from paddle_pp_passes.checking.dynamic import Reference, dynamic_step
@@ -67,22 +69,22 @@ def check_step(compiler: Compiler, runner: Runner, feeds: Feeds) -> CheckReport:
         compared = _Check(compiler, runner, feeds).compare()
         if runner.unit is not unit:
             runner.switch(unit)
-        seconds, peak = _measure(runner, feeds)
+        seconds, peak, sizes = _measure(runner, feeds)
     finally:
         if not runner.state.refusal:
             runner.switch(unit, saved)
-    return with_figures(compared, unit, peers, feeds, seconds, peak - saved_bytes)
+    return with_figures(compared, unit, peers, sizes, seconds, peak - saved_bytes)
 
 
-def _measure(runner: Runner, feeds: Feeds) -> tuple[float, int]:
-    """The time and the peak of a real step, after one that loads the plan."""
+def _measure(runner: Runner, feeds: Feeds) -> tuple[float, int, Sequence[FeedShapes]]:
+    """The time, the peak and the sizes of a real step, after one that loads the plan."""
     for _ in range(2):
         runner.state.drop_gradients()
         runner.peers.gather(None)  # So that all start together.
         runner.device.take_peak_bytes()
         started = time.perf_counter()
-        runner.run(runner.unit, feeds)
-    return time.perf_counter() - started, runner.device.take_peak_bytes()
+        outcome = runner.run(runner.unit, feeds)
+    return time.perf_counter() - started, runner.device.take_peak_bytes(), outcome.sizes(feeds)
 
 
 class _Check:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from paddle_pp_passes.analysis.cost.step_time import estimate_step_time
 from paddle_pp_passes.analysis.memory import estimate_memory
+from paddle_pp_passes.analysis.memory.estimator import FeedShapes
 from paddle_pp_passes.checking.verdict import CheckReport, RankFigures, tolerance_for
 from paddle_pp_passes.ir.unit import Unit
-from paddle_pp_passes.runtime.lockstep import Feeds, shapes
 from paddle_pp_passes.runtime.transport.peers import Peers
 
 _T = TypeVar("_T")
@@ -18,7 +18,12 @@ Compared = tuple[float, float, dict[str, float]]
 
 
 def with_figures(
-    compared: Compared, unit: Unit, peers: Peers, feeds: Feeds, seconds: float, peak: int
+    compared: Compared,
+    unit: Unit,
+    peers: Peers,
+    sizes: Sequence[FeedShapes],
+    seconds: float,
+    peak: int,
 ) -> CheckReport:
     """Every process must call it, with its own measurements."""
     caveats: list[str] = []
@@ -31,7 +36,7 @@ def with_figures(
             return None
 
     step = attempt("the time", lambda: estimate_step_time(unit).seconds)
-    memory = attempt("the memory", lambda: estimate_memory(unit, shapes(feeds)))
+    memory = attempt("the memory", lambda: estimate_memory(unit, sizes))
     caveats += memory.caveats if memory else ()
     peaks = [each.peak_bytes for each in memory.ranks] if memory else [None] * unit.mesh.size
     gathered = peers.gather([step, seconds, peaks[peers.rank], peak, caveats])

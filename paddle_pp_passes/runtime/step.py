@@ -39,10 +39,14 @@ class StepResult:
     def is_finite(self) -> bool:
         return math.isfinite(self.totals[state.GRAD_NORM])
 
-    def loads(self, microbatch: int) -> dict[str, tuple[int, ...]]:
-        """What the uneven all-to-alls of this process's ranks have moved."""
-        names = filter(state.is_loads, self.results)
-        return {name: tuple(self.results[name][microbatch].tolist()) for name in names}
+    def sizes(self, feeds: Feeds) -> list[dict[str, tuple[int, ...]]]:
+        """By micro-batch: its feeds' shapes, and the rows that this process's experts got."""
+        loads = {name: each for name, each in self.results.items() if state.is_loads(name)}
+        return [
+            {name: array.shape for name, array in arrays.items()}
+            | {name: tuple(each[at].tolist()) for name, each in loads.items()}
+            for at, arrays in enumerate(feeds)
+        ]
 
 
 class Step:

@@ -183,11 +183,11 @@ def contents(sizes: KnownSizes, value: Value) -> Partial | None:
         case "memcpy_d2h" if op.has_attr(streams.AT_MOST):
             return [sizes.count(op, int(most)) for most in op.attrs()[streams.AT_MOST]]
         case "concat" if op.has_attr(streams.LOADS):
-            rows, degree = sizes.number(axes.operand_slots(op)[1]), op.int_attr(streams.LOADS)
-            if rows is not None:
+            own, degree = sizes.number(axes.operand_slots(op)[1]), op.int_attr(streams.LOADS)
+            if own is not None:
                 name = streams.name_of_loads(op)
-                loads = (Load(name, 0, rows, degree), Load(name, 1, rows * degree, degree))
-                return [*map(formulas.of, loads), rows]
+                loads = (Load(name, 0, own, degree), Load(name, 1, own * degree, degree))
+                return [*map(formulas.of, loads), own]
         case "full" if math.prod(value.shape) == 1:
             return [_ratio(op.attrs()["value"])]
         case "slice" if (whole := sizes.contents(operands[0])) and (ends := bounds(sizes, op, 0)):

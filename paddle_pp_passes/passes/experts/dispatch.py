@@ -37,7 +37,7 @@ class Dispatch(RowBatch):
         flat = (chosen if choice.is_in_range else chosen.clip(0, count - 1)).flatten()
         order = grouped.order(flat, count)
         self.experts = flat.index_select(order)
-        self.positions = order if slots == 1 else order // slots
+        self.positions: Value = order if slots == 1 else order // slots
         """Counted over all the axes of tokens."""
         self.size = flat.shape[0]
         self._tests = [each.astype("int32").flatten().index_select(order) > 0 for each in tests]

@@ -45,7 +45,7 @@ def share_out(graph: Graph, layer: ExpertLayer, region: Region, ranks: Ranks) ->
     def whole(value: Value) -> Value:
         parts = collectives.all_gather(value.unsqueeze(0), ranks.ring, degree, ranks.rank)
         parts.stop_gradient = value.stop_gradient
-        in_turns = parts.moveaxis(0, 1).flatten(0, 1)
+        in_turns = paddle.moveaxis(parts, 0, 1).flatten(0, 1)
         return in_turns if is_even else paddle.gather(in_turns, every)
 
     stacks = {(port.node, port.slot) for port in layer.stacks}

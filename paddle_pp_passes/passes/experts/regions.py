@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from paddle_pp_passes.ir import grouped, ops
@@ -100,7 +100,7 @@ def around(graph: Graph, layer: ExpertLayer, inner: Region, taken: set[Node]) ->
     return _in_order(region)
 
 
-def _followers(graph: Graph, start: list[Node], reached: dict[Node, object]) -> Iterator[Node]:
+def _followers(graph: Graph, start: list[Node], reached: Container[Node]) -> Iterator[Node]:
     """In program order, the other ops that read a result of one in `reached`, which may grow."""
     waiting, seen = set(start), set[Node]()
     while waiting:

@@ -114,7 +114,8 @@ def test_checking_evaluation_prediction_and_a_checkpoint_across_degrees(shared_f
     pipe, plain = assert_trains_like_plain_paddle(LOOP, clipped_adamw, **SPREAD)
     batches = [LOOP.batch(6, seed=replica) for replica in (0, 1)]
     own = batches[pipe.dp_rank]
-    pipe.check(*own)
+    predicted = pipe.check(*own).ranks[pipe.rank].predicted_peak_bytes
+    assert predicted != pipe.estimate_memory(*own).peak_bytes  # It has the real counts.
     expected = plain_loss(plain, [each for batch in batches for each in cut(batch, 3)])
     assert pipe.evaluate(*own) == pytest.approx(float(expected), rel=1e-5)
     assert float(pipe.predict(*own)) == pytest.approx(float(plain_loss(plain, cut(own, 3))), 1e-5)
