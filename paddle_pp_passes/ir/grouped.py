@@ -6,7 +6,7 @@ as an attribute, so these are Python ops, whose kernels are in `grouped_kernels.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import paddle
 
@@ -20,7 +20,7 @@ OUTER = "py_op.pp_grouped_outer"
 ADD_OUTER = "py_op.pp_grouped_add_outer"
 KEYS_BELOW = "pp_keys_below"
 
-_KERNELS = {
+_KERNELS: dict[str, Callable[..., paddle.Tensor]] = {
     PRODUCT: grouped_kernels.product,
     TRANSPOSED: grouped_kernels.transposed_product,
     OUTER: grouped_kernels.outer,

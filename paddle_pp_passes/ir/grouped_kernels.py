@@ -89,8 +89,8 @@ def _batched(first: Tensor, second: Tensor, sizes: list[int], *flips: bool) -> T
 
 def _multiply(first: Tensor, second: Tensor, out: Tensor, *flips: bool) -> None:
     if out.place.is_cpu_place():
-        arrays = map(view_of, (first, second))
-        np.matmul(*(a.T if f else a for a, f in zip(arrays, flips, strict=True)), out=view_of(out))
+        a, b = view_of(first), view_of(second)
+        np.matmul(a.T if flips[0] else a, b.T if flips[1] else b, out=view_of(out))
         return
     address = out.data_ptr()
     with builder.without_autocast():
