@@ -101,6 +101,8 @@ def test_spread_rows_move_in_half_precision_and_are_never_added_atomically():
         if any(word in op.name() for word in ("gather", "scatter", "index_", "embedding"))
         if op.result(0).ndim > 1 and op.result(0).shape[-1] > 1
     )
+    scans = [op for op in ops.ops_of(unit.program) if ops.short_name(op) in ("cumsum", "argsort")]
+    assert {op.operand_source(0).ndim for op in scans} == {2}
     assert moves == {
         ("gather", "bfloat16"): 5,
         ("scatter", "bfloat16"): 2,

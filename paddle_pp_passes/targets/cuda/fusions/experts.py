@@ -23,7 +23,8 @@ class AvoidDrains(Pass):
     """Downloads the experts' counts once for all their products, and sorts a vector as a matrix.
 
     CUDA's `argsort` gives a single row to Thrust, whose `cudaFree` waits for every open send
-    (phi/kernels/gpu/argsort_kernel.cu).
+    (phi/kernels/gpu/argsort_kernel.cu). So does `cumsum`, which only waits for the compute stream;
+    among the experts' indices that would stop the host several times a layer.
     """
 
     name: ClassVar[str] = "pp_avoid_drains"
@@ -33,9 +34,13 @@ class AvoidDrains(Pass):
 
     def run(self, unit: Unit) -> None:
         on_host: dict[ValueId, Value] = {}
-        for op in ops.ops_of(unit.program):
+        all_ops = ops.ops_of(unit.program)
+        has_experts = any(op.has_attr(grouped.KEYS_BELOW) for op in all_ops)
+        for op in all_ops:
             if op.name() == "pd_op.argsort" and _sorts_one_row(op):
                 replace_op(op, _sorted_twice)
+            elif has_experts and op.name() == "pd_op.cumsum" and _sums_indices(op):
+                replace_op(op, _summed_twice)
             elif op.name() in (grouped.PRODUCT, grouped.TRANSPOSED):
                 counts = op.operand_source(2)
                 if value_id(counts) not in on_host:
@@ -73,3 +78,13 @@ def _sorted_twice(op: Operation) -> list[Value | None]:
     if op.has_attr(grouped.KEYS_BELOW):
         labels.mark(first.get_defining_op(), Mark.PERMUTATION)
     return [None if op.result(0).use_empty() else values[0], first]
+
+
+def _sums_indices(op: Operation) -> bool:
+    numbers, attributes = op.operand_source(0), op.attrs()
+    is_plain = not (attributes["exclusive"] or attributes["reverse"])
+    return is_plain and numbers.ndim == 1 and dtype_name(numbers.dtype) == "int64"
+
+
+def _summed_twice(op: Operation) -> list[Value]:
+    return [paddle.cumsum(paddle.stack([op.operand_source(0)] * 2), 1)[0]]
