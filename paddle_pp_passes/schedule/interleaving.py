@@ -93,9 +93,6 @@ def interleave(first: Phases, second: Phases, switch_seconds: float) -> Interlea
     `switch_seconds` keeps it from switching for less, and is not part of the time that it gives.
     """
     jobs = first, second
-    # However small the all-to-alls, a pair was asked for.
-    longest = max(phase.exchange_seconds for phases in jobs for phase in phases)
-    switch_seconds = min(switch_seconds, longest / 16)
     # By the phases that each job has run, and whose turn was last.
     states = {(0, 0, 0): _State()}
     for _ in range(len(first) + len(second)):
@@ -110,6 +107,22 @@ def interleave(first: Phases, second: Phases, switch_seconds: float) -> Interlea
         states = reached
     order = [turn.job for turn in min(states.values(), key=_State.end).turns()][::-1]
     return min(in_sequence(*jobs), timed(jobs, order), key=lambda each: each.seconds)
+
+
+def interleave_fully(first: Phases, second: Phases, switch_seconds: float) -> Interleaving:
+    """For a pair that was asked for: the order for a link that is at least as busy as compute.
+
+    So its all-to-alls are hidden also where they take much longer than described.
+    """
+    computing = sum(phase.seconds for phase in first + second)
+    exchanges = [phase.exchange_seconds for phase in first + second]
+    factor = max(1.0, computing / (sum(exchanges) or 1.0))
+    slow = [
+        tuple(phase._replace(exchange_seconds=factor * phase.exchange_seconds) for phase in job)
+        for job in (first, second)
+    ]
+    found = interleave(slow[0], slow[1], min(switch_seconds, factor * max(exchanges) / 16))
+    return timed((first, second), (turn.job for turn in found.turns))
 
 
 def _may_go(jobs: tuple[Phases, Phases], done: list[int], last: int) -> list[int]:

@@ -18,7 +18,7 @@ from paddle_pp_passes.ir.unit import Fact, Unit
 from paddle_pp_passes.passes.base import Pass, register_pass
 from paddle_pp_passes.schedule import Action, Kind
 from paddle_pp_passes.schedule.actions import TRANSFERS
-from paddle_pp_passes.schedule.interleaving import Phases, in_sequence, interleave
+from paddle_pp_passes.schedule.interleaving import Phases, in_sequence, interleave, interleave_fully
 
 _FILLER = 2
 
@@ -112,7 +112,8 @@ class _Rank:
         if len(works) == 1:
             turns = in_sequence(works[0].phases).turns
         else:
-            turns = interleave(works[0].phases, _after_conflicts(*works), overhead).turns
+            order_of = interleave if self._unit.schedule.name == "auto" else interleave_fully
+            turns = order_of(works[0].phases, _after_conflicts(*works), overhead).turns
         ends = self._filler_ends(filler, works) if filler else [0.0]
         order, taken = list[tuple[int, int]](), 0
         for job, phase, idle in turns:

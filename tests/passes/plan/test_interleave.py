@@ -43,16 +43,20 @@ def trained(problem, **options):
 
 @pytest.mark.gpus(2)
 def test_a_trace_shows_all_to_alls_under_the_other_microbatch(tmp_path):
-    pipe, _ = assert_trains_like_plain_paddle(MIXTURE, record_times=True, **BY_HAND, **SLOW)
+    # The description has a fast link, and only the virtual GPU's is slow.
+    options = SLOW | BY_HAND | {"hardware": "h100", "record_times": True}
+    pipe, _ = assert_trains_like_plain_paddle(MIXTURE, **options)
     if driver.is_active():
-        with driver.tracing(bytes_per_second=2e4) as traced:
+        with driver.tracing(bytes_per_second=4e3) as traced:
             pipe.step(*MIXTURE.batch(6))
         exchanges = [each for each in traced if each.op == "all_to_all"]
         products = [each for each in traced if "gemm" in each.op or "matmul" in each.op]
+        # From the end of the turn that starts it, since a rank may be ahead of its peer.
+        begun = {each.job: each.end for each in traced if each.op != "all_to_all"}
         hidden = {
             (exchange.job[:3], kernel.job[:3])
             for exchange, kernel in product(exchanges, products)
-            if exchange.start < kernel.start and kernel.end < exchange.end
+            if begun[exchange.job] <= kernel.start and kernel.end < exchange.end
         }
         assert hidden >= {("0F1", "0B0"), ("0B0", "0F1"), ("0F2", "0B1"), ("0B1", "0F2")}
     write_timeline(pipe.timeline(), tmp_path / "trace.json")
