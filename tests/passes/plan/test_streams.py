@@ -113,7 +113,9 @@ def test_the_cpu_runs_the_same_jobs_without_ordering_ops(stream_sync):
 def test_a_program_that_runs_twice_in_a_scope_records_other_events(hybrid):
     plan = hybrid.plans[0]
     (job,) = (job for job in plan.jobs if job.program == "stage0.REDUCE_GRAD")
-    core_plan = to_core_plan(replace(hybrid, plans={0: replace(plan, jobs=(job, job))}))
+    twin = hybrid.clone()
+    twin.plans = {0: replace(plan, jobs=(job, job))}
+    core_plan = to_core_plan(twin)
     first, second = (ops.ops_of(core_plan.ir_program(j.type())) for j in core_plan.job_list())
     recorded = [set(filter(None, map(streams.recorded_event, each))) for each in (first, second)]
     awaited = {event for op in second for event in streams.awaited_events(op)}
