@@ -39,6 +39,7 @@ def report():
     return estimated(pp_degree=2, accumulate_steps=2)
 
 
+@pytest.mark.virtual_gpu
 def test_the_pools_are_those_of_paddles_allocator():
     """In a process of its own, whose pools hold nothing else."""
     require_virtual_gpus()

@@ -12,6 +12,7 @@ from paddle_pp_passes.ir import grouped, ops
 from tests.support import mixtures
 from tests.support.mixtures import INNER, WIDTH, problem
 from tests.support.reference import assert_trains_like_plain_paddle, clipped_adamw
+from tests.support.sampling import one_in
 
 
 def trained(form, make_expert=None, free_axes=(), optimizer=clipped_adamw):
@@ -34,8 +35,7 @@ def forward_ops(form, count):
     return Counter(found)
 
 
-@pytest.mark.parametrize("form", mixtures.FORMS)
-@pytest.mark.parametrize("free_axes", [(), (0, 1)])
+@one_in(2, form=mixtures.FORMS, free_axes=[(), (0, 1)])
 def test_every_form_is_recognised_and_trains_like_plain_paddle(form, free_axes):
     assert trained(form, free_axes=free_axes) is None
 

@@ -82,7 +82,8 @@ def test_paddles_own_causal_softmax_becomes_flash_attention_too():
         weights = paddle.incubate.softmax_mask_fuse_upper_triangle(scores_of(q, k))
         return paddle.matmul(weights, *heads_first(v)).transpose([0, 2, 1, 3])
 
-    (flash,) = named(before(Fact.GRADIENTS, attention_problem(form), **HALF), "flash_attn")
+    unit = before(Fact.GRADIENTS, attention_problem(form), **HALF)  # Its ops live as long as it.
+    (flash,) = named(unit, "flash_attn")
     assert flash.attrs()["causal"]
 
 
@@ -139,7 +140,8 @@ def test_a_gpu_before_ampere_gets_no_flash_attention(tmp_path):
 
 def test_fusions_can_be_turned_off_together_or_one_by_one():
     assert outcomes_of(before(Fact.SCHEDULE, LLAMA, fused_kernels=False, **HALF)) == []
-    found = names(work_in(before(Fact.SCHEDULE, LLAMA, fused_kernels={"swiglu": False}, **HALF)))
+    unit = before(Fact.SCHEDULE, LLAMA, fused_kernels={"swiglu": False}, **HALF)
+    found = names(work_in(unit))
     assert "swiglu" not in found
     assert {"silu", "rms_norm", "flash_attn"} <= set(found)
 
