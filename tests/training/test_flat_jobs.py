@@ -147,6 +147,7 @@ def test_an_override_may_use_the_other_generations_name():
         ("tie_word_embeddings: false", "tie_word_embeddings is false"),
         ("context_parallel_size: 2", "context_parallel_size is 2"),
         ("compute_type: wint8", "compute_type is wint8"),
+        ("router_aux_loss_coef: 1\nmoe_router_load_balancing_type: seq_aux_loss", "write aux_loss"),
         ("stage: PT", "needs packing: true"),
         ("bf16: true\nfp16: true", "keep one"),
         ("train_dataset_prob: 1,2", "2 numbers for the 1 paths"),

@@ -71,6 +71,7 @@ class TrainerArguments(Options):
     hidden_dropout_prob: Fraction = 0.0
     attention_probs_dropout_prob: Fraction = 0.0
     router_aux_loss_coef: NonNegative = 0.0
+    moe_router_load_balancing_type: str | None = None
     moe_router_bias_update_rate: NonNegative = 0.0
     fine_tuning: Annotated[Literal["full", "LoRA"], any_case("full", "LoRA")] | None = None
     lora: bool | None = None

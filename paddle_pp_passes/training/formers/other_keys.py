@@ -23,7 +23,7 @@ _LACKING = {
     "spread experts are not also split by tensor": """
         expert_tensor_model_parallel_size=1|-1 expert_tensor_parallel_degree=1|-1""",
     "experts are routed as config.json says, and balanced as in transformers": """
-        train_moe_only moe_router_force_load_balancing moe_router_load_balancing_type
+        train_moe_only moe_router_force_load_balancing
         using_fake_gate router_z_loss_coef aux_loss_alpha moe_*_loss_*
         moe_expert_capacity_factor moe_gate_lr_ratio moe_dropout_prob moe_use_hard_gate
         moe_k moe_num_experts moe_capacity moe_use_aux_free moe_group_experts

@@ -54,6 +54,7 @@ _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 def our_keys(args: TrainerArguments, *, is_older: bool) -> dict[str, Any]:
     """By dotted key; None leaves one empty. The older generation has defaults of its own."""
+    _check_balancing(args)
     values = {ours: getattr(args, theirs) for ours, theirs in KEYS.items()}
     values |= _model(args) | _data(args) | _optimizer(args) | _precision(args) | _run(args)
     return values | _layout(args, is_older=is_older)
@@ -156,6 +157,15 @@ def _optimizer(args: TrainerArguments) -> dict[str, Any]:
     name, settings = schedules[args.lr_scheduler_type]
     clip = {"clip_norm": args.max_grad_norm} if args.max_grad_norm > 0 else None
     return {"Optimizer.lr": {"name": name, **settings}, "Optimizer.grad_clip": clip}
+
+
+def _check_balancing(args: TrainerArguments) -> None:
+    kind = args.moe_router_load_balancing_type
+    if args.router_aux_loss_coef and kind not in (None, "aux_loss"):
+        raise ConfigError(
+            f"moe_router_load_balancing_type is {kind}, but the auxiliary loss is that of "
+            "transformers; write aux_loss, or set router_aux_loss_coef to 0"
+        )
 
 
 def _precision(args: TrainerArguments) -> dict[str, Any]:
