@@ -38,7 +38,7 @@ MODELS = {
         {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 2} | SHORT},
     ),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
-    "ernie4_5": ("ernie4_5", {"head_dim": 16, "use_bias": True}),
+    "ernie4_5": ("ernie4_5", {"head_dim": 12, "use_bias": True}),
     "gpt2": ("gpt2", {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
 }
 TEMPLATE = (
