@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import permutations
 from typing import NamedTuple
 
 import paddle
@@ -98,7 +99,7 @@ class Chooser:
             wrapped = found.experts if found.is_in_range else found.experts % self._copies.count
             is_positive = (Constants().number(put) or 0) >= 1
             return found._replace(experts=wrapped, is_in_range=True, is_exact=is_positive)
-        for indices, other in _both_ways(op) if name == "equal" else ():
+        for indices, other in permutations(op.operands_source()) if name == "equal" else ():
             if self._copies.varies(indices) or indices.shape != _with_one(result.shape, axis):
                 continue
             if axis is None and self._copies.is_index(before(other, "cast")):
@@ -251,8 +252,3 @@ def _others(shape: list[int], axis: int | None) -> list[int]:
 
 def _with_one(shape: list[int], axis: int | None) -> list[int]:
     return [1 if at == axis else size for at, size in enumerate(shape)]
-
-
-def _both_ways(op: Operation) -> list[tuple[Value, Value]]:
-    first, second = op.operands_source()
-    return [(first, second), (second, first)]

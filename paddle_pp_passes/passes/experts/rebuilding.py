@@ -9,6 +9,7 @@ from dataclasses import replace
 import paddle
 
 from paddle_pp_passes.ir import builder, grouped, ops
+from paddle_pp_passes.ir.split import producers
 from paddle_pp_passes.ir.traits import Family, traits_of
 from paddle_pp_passes.ir.traits.axes import Axes, constant, named_axes, operand_slots, result_slots
 from paddle_pp_passes.ir.traits.host import host_operands
@@ -399,15 +400,7 @@ def product(
 
 
 def _is_of_weights(value: Value) -> bool:
-    waiting, seen = [value.get_defining_op()], set[int]()
-    while waiting:
-        op = waiting.pop()
-        if ops.feed_name(op):
-            return False
-        made = (each.get_defining_op() for each in ops.inputs(op) if value_id(each) not in seen)
-        waiting += made
-        seen.update(map(value_id, ops.inputs(op)))
-    return True
+    return not any(map(ops.feed_name, producers([value], lambda _: True).values()))
 
 
 def _as_stored(matrices: Value) -> tuple[Value, bool]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import permutations
 from typing import NamedTuple
 
 from paddle_pp_passes.analysis.patterns.matching import integers
@@ -60,7 +61,7 @@ def update_of(result: Value, previous: Value | None = None) -> ExpertUpdate | No
     if name == "if":
         return _guarded(op, [*map(result.is_same, op.results())].index(True))
     if name == "add" and previous is not None:
-        for base, term in (op.operands_source(), op.operands_source()[::-1]):
+        for base, term in permutations(op.operands_source()):
             if plain(base).is_same(previous) and term.shape == result.shape:
                 return term_of(term)._replace(previous=previous)
     found = _scatter(op, name) if op is not None else None
@@ -91,8 +92,7 @@ def _scatter(op: Operation, name: str) -> ExpertUpdate | None:
     if name in ("index_add", "scatter_nd_add") or attributes.get("accumulate"):
         return ExpertUpdate(base, rows, tuple(index))
     if name_of(rows) == "add":  # `result[index] += rows`
-        parts = rows.get_defining_op().operands_source()
-        for old, new in (parts, parts[::-1]):
+        for old, new in permutations(rows.get_defining_op().operands_source()):
             if _reads(old, base, index) and new.shape == rows.shape:
                 return ExpertUpdate(base, new, tuple(index), is_by_place=True)
     return ExpertUpdate(base, rows, tuple(index), overwrites=True, is_by_place=True)

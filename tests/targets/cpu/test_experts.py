@@ -6,21 +6,12 @@ import pytest
 
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.models.llama import Llama, LlamaConfig
-from paddle_pp_passes.targets.cpu.native import library, usage
 from tests.analysis.memory.probes import estimated_and_measured
 from tests.passes.experts.test_recognise import Turned
 from tests.support import mixtures
 from tests.support.problems import tokens
 from tests.support.reference import Problem, assert_trains_like_plain_paddle, sgd
-from tests.targets.cpu.test_native import kernels
-
-
-@pytest.fixture(autouse=True)
-def _for_models_of_any_size(monkeypatch):
-    if reason := library.load():
-        assert "no C++ compiler" in reason
-        pytest.skip(reason)
-    monkeypatch.setattr(usage, "LEAST_PARAMETERS", 0)
+from tests.targets.cpu.test_native import _for_models_of_any_size, kernels  # noqa: F401
 
 
 def products(pipe):
