@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Container
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ class StepFlops(NamedTuple):
     model_flops: float
     """Three times the forward's products, or twice with a frozen weight. Not recomputation."""
     peak_flops_per_second: float
-    """At the dtypes of those products."""
+    """At the dtype of most of that arithmetic: a router in float32 does not lower it."""
     skipped_flops: float
     """Of `model_flops`, the scores that causal attention kernels skip."""
 
@@ -39,7 +40,8 @@ class StepFlops(NamedTuple):
 
 def step_flops(unit: Unit, sizes: PlanSizes | None = None) -> StepFlops:
     """Of a compiled training step. It walks all plans, so keep the result."""
-    model, flops, seconds = CostModel(unit, sizes or PlanSizes(unit), imbalance=1), 0.0, 0.0
+    model = CostModel(unit, sizes or PlanSizes(unit), imbalance=1)
+    by_rate: dict[float, float] = defaultdict(float)
     spared = skipped = 0.0
     # Of one micro-batch: others may run the same ops in other parts.
     jobs = ((p, job) for p in unit.plans.values() for job in p.jobs if job.microbatch == 0)
@@ -60,9 +62,9 @@ def step_flops(unit: Unit, sizes: PlanSizes | None = None) -> StepFlops:
                     own *= 2
                 if frozen and traits_of(op).family is Family.MATMUL:
                     spared += own * _frozen_share(op.operand_source(1), frozen)
-                flops += own
-                seconds += own / model.peak_flops_per_second(op)
-    peak = flops / seconds if flops else min(model.hardware.flops_per_second.values())
+                by_rate[model.peak_flops_per_second(op)] += own
+    flops, lowest = sum(by_rate.values()), min(model.hardware.flops_per_second.values())
+    peak = max(by_rate, key=by_rate.__getitem__, default=lowest)
     runs = unit.schedule.num_microbatches * unit.mesh.without(unit.mesh.pipeline).size
     total = (_PASSES * flops - spared) * runs
     return StepFlops(total, peak * unit.mesh.size, _PASSES * skipped * runs)

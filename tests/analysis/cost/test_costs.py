@@ -169,6 +169,10 @@ def test_the_experts_products_cost_what_a_loop_over_them_took_on_an_h100(rows):
     assert max(device, host) == pytest.approx(from_python, rel=0.2)
 
 
+def test_a_router_in_float32_does_not_lower_the_peak_that_the_mfu_is_a_share_of():
+    assert step_flops(experts_alone(64, 256, 256)[0]).peak_flops_per_second == 989.4e12
+
+
 def test_a_slow_host_sets_the_pace():
     unit, _ = experts_alone(64, 256, 256)
     slow = unit.hardware = unit.hardware.model_copy(update={"product_launch_seconds": 1.0})
