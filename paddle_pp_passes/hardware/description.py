@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -109,20 +107,6 @@ class Hardware(Options):
     @property
     def target(self) -> Target:
         return target_for(self.device)
-
-    def link_between(self, first_rank: int, last_rank: int) -> Link:
-        """The slowest link among the ranks from one to the other."""
-        node = self.devices_per_node
-        is_far = node is not None and first_rank // node != last_rank // node
-        return self.network if is_far and self.network else self.link
-
-    def pairwise_seconds(self, nbytes: float, group: Sequence[int]) -> float:
-        """Each of these ranks sends an equal part of `nbytes` to each, on all links at once."""
-        peers = Counter(self.link_between(group[0], rank) for rank in group[1:])
-        return max(
-            link.seconds(nbytes * count / len(group)) / link.collective_efficiency
-            for link, count in peers.items()
-        )
 
     def host_rate(self, ranks: int, *, both_ways: bool = False) -> float:
         """Between a device and pinned memory, in a job of so many ranks that all copy."""

@@ -7,6 +7,7 @@ model's (src/graph/tuning.cc in NVIDIA/nccl).
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from paddle_pp_passes.hardware.description import Hardware
@@ -32,6 +33,39 @@ def members_in_node(hardware: Hardware, group: Sequence[int]) -> int:
     if node is None or hardware.network is None:
         return len(group)
     return sum(rank // node == group[0] // node for rank in group[:node])
+
+
+def fewest_in_node(hardware: Hardware, group: Sequence[int], ranks: int) -> int:
+    """The same for the slowest of all such groups in a job of `ranks`, which the others await.
+
+    Neighbouring groups fill blocks of ranks. Where those do not line up with the nodes, some
+    group has only a few members in one of its nodes.
+    """
+    node, inner = hardware.devices_per_node, 1
+    if not (node and hardware.network) or max(ranks, group[-1] + 1) <= node:
+        return len(group)
+    while 2 * inner <= len(group):  # For each of the mesh's axes that it spans, the fastest first.
+        stride, count = _even_steps(group, inner)
+        if node % (stride * count):
+            return inner * max(1, math.gcd(stride * count, node) // stride)
+        inner *= count
+    return members_in_node(hardware, group)
+
+
+def _even_steps(group: Sequence[int], every: int) -> tuple[int, int]:
+    """The distance between the first two of every so many members, and how many keep to it."""
+    stride, steps = group[every] - group[0], range(len(group) // every)
+    return stride, bisect_left(steps, True, key=lambda n: group[n * every] - group[0] != n * stride)
+
+
+def pairwise_seconds(hardware: Hardware, nbytes: float, members: int, in_node: int) -> float:
+    """Each member sends an equal part of `nbytes` to each, on both links at once."""
+    peers = (hardware.link, in_node - 1), (hardware.network or hardware.link, members - in_node)
+    return max(
+        link.seconds(nbytes * count / members) / link.collective_efficiency
+        for link, count in peers
+        if count
+    )
 
 
 def ring_seconds(

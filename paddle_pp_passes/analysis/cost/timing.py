@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from paddle_pp_passes.analysis.memory.kernels import scratch_bytes
-from paddle_pp_passes.hardware import Hardware, nccl, usual
+from paddle_pp_passes.hardware import Hardware, Link, nccl, usual
 from paddle_pp_passes.hardware.description import ALL_TO_ALL_CHANNELS, MAX_P2P_CHANNELS
 from paddle_pp_passes.ir import labels, ops
 from paddle_pp_passes.ir.distributed import collectives, host_copies
@@ -46,15 +46,15 @@ class CostModel:
         hardware, mesh = self.hardware, unit.mesh
         self._groups = {ring.id: sorted(ring.groups[0]) for ring in unit.rings.all()}
         ranks_per_node = min(mesh.size, hardware.devices_per_node or mesh.size)
-        cores = (hardware.cores or ranks_per_node) / ranks_per_node
+        self._ranks, self._is_gpu = mesh.size, hardware.target.has_streams
+        cores = hardware.cores / ranks_per_node if hardware.cores and not self._is_gpu else 1
         self._speed = hardware.efficiency * min(1.0, cores)
         # On a CPU only the products use more than one thread.
         self._threads = max(1, int(cores))
         memory_speed = (hardware.memory_efficiency or hardware.efficiency) * min(1.0, cores)
         self.bytes_per_second = hardware.bytes_per_second * memory_speed
-        self._is_gpu = hardware.target.has_streams
-        replica = mesh.without(mesh.data)
-        link = hardware.link_between(0, replica.moved(0, replica.size - 1))
+        self._pipeline_span = mesh.pipeline.stride * mesh.pp_degree
+        link = self._slowest_link(range(self._pipeline_span))
         is_raised = mesh.experts.size > 1 and link is hardware.link
         channels = ALL_TO_ALL_CHANNELS if is_raised else MAX_P2P_CHANNELS
         rate = min(link.bytes_per_second, channels * (link.channel_bytes_per_second or math.inf))
@@ -159,13 +159,12 @@ class CostModel:
             return 0.0
         row = collectives.collective(f"pd_op.{kind}")
         hardware, members = self.hardware, len(group)
-        link = hardware.link_between(group[0], group[-1])
+        link, in_node = self._slowest_link(group), self._in_node(group)
         rounds = row.rounds(hardware, link, members)
         if not self._is_gpu:
             return hardware.op_seconds + rounds * link.gather_seconds(nbytes, members)
         if row.connects_pairs:
-            return hardware.op_seconds + hardware.pairwise_seconds(nbytes, group)
-        in_node = nccl.members_in_node(hardware, group)
+            return hardware.op_seconds + nccl.pairwise_seconds(hardware, nbytes, members, in_node)
         moving = rounds and nccl.ring_seconds(hardware, rounds, nbytes, members, in_node)
         return hardware.op_seconds + moving
 
@@ -176,8 +175,17 @@ class CostModel:
         return self.share_held_by_ring(self._group_of(op))
 
     def share_held_by_ring(self, group: Sequence[int]) -> float:
-        in_node = nccl.members_in_node(self.hardware, group)
-        return self._share_of_device(nccl.ring_channels(len(group), in_node))
+        return self._share_of_device(nccl.ring_channels(len(group), self._in_node(group)))
+
+    def _in_node(self, group: Sequence[int]) -> int:
+        # Where nodes hold whole pipelines, the first one stands for all, also in its tied weights.
+        span, node = self._pipeline_span, self.hardware.devices_per_node or 0
+        is_typical = group[-1] < span and node % span == 0
+        return nccl.fewest_in_node(self.hardware, group, span if is_typical else self._ranks)
+
+    def _slowest_link(self, group: Sequence[int]) -> Link:
+        network, is_far = self.hardware.network, self._in_node(group) < len(group)
+        return network if is_far and network else self.hardware.link
 
     def _share_of_device(self, channels: int) -> float:
         return min(0.5, channels / (self.hardware.multiprocessors or math.inf))

@@ -1,7 +1,9 @@
 """The cost model against what was measured on an H100, and where a step's time goes."""
 
+import itertools
 import json
 import statistics
+from collections import Counter
 from functools import cache, partial
 
 import paddle
@@ -12,6 +14,7 @@ from paddle_pp_passes.analysis.cost.step_time import estimate_step_time
 from paddle_pp_passes.analysis.cost.timing import CostModel
 from paddle_pp_passes.hardware import nccl, read_hardware
 from paddle_pp_passes.ir import builder, kernel_ops, ops
+from paddle_pp_passes.ir.distributed.topology import Mesh, Rings
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import TensorType
 from paddle_pp_passes.models.llama import Llama, LlamaConfig
@@ -127,6 +130,41 @@ def test_collectives_take_the_best_algorithm():
     # A tree's latency grows with the logarithm of the nodes, and a ring's with the members.
     assert nccl.ring_seconds(H100, 2, 4, 16384, 8) < 3e-4
     assert nccl.ring_seconds(H100, 1, 4, 16384, 8) > 3e-2
+
+
+@pytest.mark.parametrize("ep_degree", [1, 2])
+def test_a_collective_takes_as_long_as_its_slowest_group(ep_degree):
+    for dp, pp, cp, mp in itertools.product(
+        (2, 4, 6, 12), (1, 2, 3), (1, 2, 3), (1, 2, 3, 4, 6, 8)
+    ):
+        mesh = Mesh(dp, pp, mp, ep_degree, cp)
+        for axis in (mesh.tensor, mesh.context, mesh.sharers, mesh.experts):
+            groups = Rings(mesh).over(axis).groups
+            fewest = min(min(Counter(rank // 8 for rank in each).values()) for each in groups)
+            found = nccl.fewest_in_node(H100, groups[0], mesh.size)
+            assert (found == axis.size) == (fewest == axis.size), (dp, pp, cp, mp, axis)
+            assert found <= fewest if cp * mp % 3 == 0 else found == fewest, (dp, pp, cp, mp, axis)
+
+
+def test_groups_that_do_not_line_up_with_the_nodes_use_the_network():
+    def rates(mesh, group):
+        model = CostModel(Unit(builder.new_program(), device="gpu", hardware=H100, mesh=mesh))
+        seconds = model.collective_seconds("all_gather", 2**33, group)
+        return 2**33 * (1 - 1 / len(group)) / seconds, model.pipeline_link.bytes_per_second
+
+    near = pytest.approx((370e9, 2 * 36.7e9), rel=0.02)
+    assert rates(Mesh(1, 3, 2), range(6)) == near
+    assert rates(Mesh(3, 4, 2), (0, 6)) == near  # The ranks of a tied weight.
+    # Ranks 6 and 7 are in one node, and 8 to 11 in the next.
+    assert rates(Mesh(4, 3, 2), range(6)) == pytest.approx((2 * 50e9, 50e9), rel=0.02)
+
+
+def test_a_gpus_cores_change_no_rate():
+    models = (
+        CostModel(Unit(builder.new_program(), device="gpu", hardware=hardware, mesh=Mesh(8)))
+        for hardware in (H100, H100.model_copy(update={"cores": 2}))
+    )
+    assert [model.bytes_per_second for model in models] == [3350e9 * 0.916] * 2
 
 
 def llama(**options):
