@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    WrapValidator,
+)
 
 from paddle_pp_passes.errors import ConfigError
 from paddle_pp_passes.schedule.ops import Policy
@@ -26,6 +33,18 @@ def _whole_number(value: Any) -> Any:
 def any_case(*names: str) -> BeforeValidator:
     spelling = {name.lower(): name for name in names}
     return BeforeValidator(lambda value: spelling.get(str(value).strip().lower(), value))
+
+
+def _one_error(expected: str) -> WrapValidator:
+    """For a union, which has an error for each of its members."""
+
+    def validate(value: object, handler: Callable[[object], object]) -> object:
+        try:
+            return handler(value)
+        except pydantic.ValidationError:
+            raise ValueError(f"Input should be {expected}") from None
+
+    return WrapValidator(validate)
 
 
 Integer = Annotated[int, BeforeValidator(_whole_number), Field(lt=2**63)]
@@ -65,6 +84,9 @@ _PRECISION, _SHARDING = Key("Engine.mix_precision"), Key("Distributed.sharding")
 _DISTRIBUTED, _PIPELINE = Key("Distributed"), Key("Distributed.pipeline")
 _Replicas = Annotated[Count, Field(le=2**17)]
 _Auto = Annotated[Literal["auto"], any_case("auto")]
+_Recompute = Annotated[
+    bool | _Auto | Names, _one_error("true, false, 'auto' or a list of sublayers' names")
+]
 _Seconds = Annotated[float, Field(gt=0, le=1e6)]
 _Layers = tuple[Annotated[Index | str, Field(union_mode="left_to_right")], ...]
 
@@ -128,7 +150,7 @@ class PipelineOptions(Options):
     max_memory_size: Annotated[Bytes, Key("Distributed.fuse_all_reduce")] = DEFAULT_BUCKET_BYTES
     memory_limit: Annotated[Bytes | None, _PIPELINE] = None
 
-    recompute: Annotated[bool | _Auto | Names, Key("Model", "use_recompute")] = False
+    recompute: Annotated[_Recompute, Key("Model", "use_recompute")] = False
     recompute_granularity: Annotated[Granularity, Key("Model")] = "full"
     no_recompute_layers: Annotated[tuple[Index | str, ...], Key("Model", kind=_Layers)] = ()
     offload: Annotated[Offloaded, _DISTRIBUTED] = ()
