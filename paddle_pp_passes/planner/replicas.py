@@ -134,13 +134,12 @@ class ReplicaCosts:
         scatter = sum(kind.scatter for kind in self._kinds)
         gradients = sum(kind.nbytes.gradients for kind in self._kinds)
         passes = _GRADIENT_PASSES * gradients / self._model.bytes_per_second
-        # Each job waits for its first gather, and for its last scatter.
+        # Each job waits for its first gather.
         alone = min(1.0, self._largest_share + chunks * self._bucket_bytes / max(1.0, gradients))
         waits = self._outline.scatters[Kind.W if is_split else Kind.B].waits(scatter, backward)
         return (
             self._exposed(gather, forward, alone * gather),
-            self._exposed(gather + scatter, backward, max(waits, alone * (gather + scatter)))
-            + passes,
+            self._exposed(gather + scatter, backward, waits + alone * gather) + passes,
         )
 
     def per_step(
@@ -161,6 +160,7 @@ class ReplicaCosts:
         own = sum(kind.nbytes.gradients / kind.shards for kind in self._kinds)
         copies = self.host_bytes / self._model.hardware.host_rate(layout.mesh.size, both_ways=True)
         before, after = _overhangs(times, gather / chunks, reduce / chunks)
+        after += self._largest_share * sum(kind.scatter for kind in self._kinds) * (level > 1)
         return (
             self._exposed(gather, jobs * forward, max(before, alone * gather))
             + self._exposed(reduce, jobs * backward, max(after, alone * reduce))

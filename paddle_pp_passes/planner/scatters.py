@@ -14,6 +14,7 @@ from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.step.state import State, StateKind
 from paddle_pp_passes.ir.unit import Unit
 from paddle_pp_passes.ir.values import Operation
+from paddle_pp_passes.passes.sharding.scatter_gradients import starts_convoy
 
 Steps = list[tuple[float, int]]
 """A job in order: the seconds that it computes, and the bytes of the bucket that is then whole."""
@@ -37,7 +38,7 @@ def steps_of(
 
 
 class Scatters(NamedTuple):
-    """For each bucket, in shares of the job's."""
+    """For each convoy of buckets, in shares of the job's."""
 
     nbytes: Floats
     until_next: Floats
@@ -47,12 +48,13 @@ class Scatters(NamedTuple):
         seconds, nbytes = np.array(steps).T
         ends = np.cumsum(seconds) / (seconds.sum() or 1.0)
         whole = nbytes > 0
-        return cls(nbytes[whole] / nbytes.sum(), np.diff(ends[whole], append=1.0))
+        firsts = np.flatnonzero(list(starts_convoy(nbytes[whole])))
+        convoys = np.add.reduceat(nbytes[whole], firsts)
+        # The last of several has the next job to hide behind.
+        end = 2.0 if len(firsts) > 1 else 1.0
+        return cls(convoys / nbytes.sum(), np.diff(ends[whole][firsts], append=end))
 
     def waits(self, scatter_seconds: float, job_seconds: float) -> float:
-        """One bucket travels at a time, so compute waits for it when the next one is whole.
-
-        A bias that follows its matrix at once thus leaves the matrix's sum nothing to hide behind.
-        """
+        """One convoy travels at a time, so compute waits for it when the next one can start."""
         late = scatter_seconds * self.nbytes - job_seconds * self.until_next
         return float(np.maximum(0.0, late).sum())

@@ -223,9 +223,10 @@ def test_a_few_layers_stand_for_a_deep_model(keys, monkeypatch):
     np.testing.assert_allclose(deepened.weights_of(every), deep.weights_of(every))
 
 
-def test_a_bucket_hides_only_behind_the_work_until_the_next_is_whole():
+def test_a_bucket_hides_behind_the_work_until_the_next_large_one_is_whole():
     matrices = Scatters.of([(1.0, 100), (1.0, 100), (1.0, 0)])
     with_biases = Scatters.of([(1.0, 99), (0.0, 1), (1.0, 99), (0.0, 1), (1.0, 0)])
-    assert matrices.waits(2.0, 3.0) == pytest.approx(0.0)
-    assert matrices.waits(3.0, 3.0) == pytest.approx(1.0)
-    assert with_biases.waits(2.0, 3.0) == pytest.approx(1.98)
+    for scatters in (matrices, with_biases):
+        assert scatters.waits(2.0, 3.0) == pytest.approx(0.0)
+        assert scatters.waits(3.0, 3.0) == pytest.approx(0.5)
+    assert Scatters.of([(3.0, 100), (0.0, 0)]).waits(2.0, 3.0) == pytest.approx(2.0)

@@ -22,7 +22,7 @@ from paddle_pp_passes.schedule import Action, Kind
 # Another rank is idle until a transfer ends, so it goes before a reduction.
 _TRANSFER_PRIORITY, _COLLECTIVE_PRIORITY = -2, -1
 # These put a collective's result into a state, on its stream if an earlier pass has said so.
-_STORING = frozenset({"pd_op.assign_out_", "pd_op.fill_"})
+_STORING = frozenset({"pd_op.assign_out_", "pd_op.add_", "pd_op.fill_"})
 _MAY_MOVE = _STORING | {views.BIND, streams.DOWNLOAD}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import ClassVar
 
@@ -63,23 +64,40 @@ def _additions_by_job(unit: Unit) -> list[dict[Bucket, _Additions]]:
     return list(jobs.values())
 
 
+def starts_convoy(sizes: Iterable[int]) -> Iterator[bool]:
+    """For each of a job's buckets in turn, whether compute first waits for all that are under way.
+
+    Smaller buckets follow a large one without a wait, up to half of its bytes in all. Otherwise a
+    bias, which is whole just after its matrix, would leave the matrix's sum nothing to hide behind.
+    """
+    room = 0
+    for nbytes in sizes:
+        yield (is_first := nbytes > room)
+        room = nbytes // 2 if is_first else room - nbytes
+
+
 def _scatter_in_backward(unit: Unit, buckets: dict[Bucket, _Additions]) -> None:
     arriving: list[tuple[Bucket, Value]] = []
 
-    def add_to_shard() -> None:
-        while arriving:
-            bucket, part = arriving.pop()
-            builder.add_in_place(unit.refer(bucket.gradient.shard_name), part)
+    def add_to_shard(*, waits: bool = True) -> None:
+        for bucket, part in arriving:
+            total = builder.add_in_place(unit.refer(bucket.gradient.shard_name), part)
+            if not waits:
+                stream = collectives.own_stream(part.get_defining_op())
+                streams.set_stream(total.get_defining_op(), stream)
+        arriving.clear()
 
-    for bucket, additions in buckets.items():
+    firsts = list(starts_convoy(bucket.gradient.type.nbytes for bucket in buckets))
+    for (bucket, additions), is_first in zip(buckets.items(), firsts, strict=True):
         sums, last = _sum_terms(additions), additions[-1][1]
         ring = unit.rings.scatter(bucket.group).id
         with builder.inserting(Label.of(last), before=last):
-            # Only now, so that the previous bucket travelled while this one was computed.
-            add_to_shard()
+            if is_first:  # Only now, so that the earlier ones travelled while this was computed.
+                add_to_shard()
             arriving.append((bucket, reduce_scatter(_flatten(bucket, sums), ring, bucket.degree)))
+    # The last convoy travels beside the next job. Some wait must stay, or gradients would pile up.
     with builder.inserting(Label.of(last)):
-        add_to_shard()
+        add_to_shard(waits=sum(firsts) == 1 or not unit.target.has_streams)
     for additions in buckets.values():
         for _, op in additions:
             op.erase()

@@ -10,7 +10,7 @@ from paddle_pp_passes.analysis.memory import estimate_memory
 from paddle_pp_passes.compiler import Compiler
 from paddle_pp_passes.errors import ConfigError, MemoryLimitError
 from paddle_pp_passes.ir import ops, views
-from paddle_pp_passes.ir.distributed import collectives
+from paddle_pp_passes.ir.distributed import collectives, streams
 from paddle_pp_passes.ir.split import readers
 from paddle_pp_passes.ir.values import type_of
 from paddle_pp_passes.options import PipelineOptions
@@ -115,6 +115,23 @@ def test_the_gpu_plan_keeps_buckets_within_the_fusion_budget(stage):
     )
     assert {("all_gather", "bfloat16", True), ("reduce_scatter", "float32", True)} <= moved.keys()
     assert all(fits for *_, fits in moved)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_compute_waits_for_a_matrixs_sum_only_when_the_next_matrix_is_whole(stage):
+    unit = compiled(sharding_stage=stage, device="gpu", max_memory_size=MATRIX_BYTES)
+    plan = unit.plans[0]
+    (backward,) = {job.program for job in plan.jobs if job.kind is Kind.B}
+    story = ""
+    for op in ops.ops_of(plan.programs[backward].program):
+        if op.name() == "pd_op.matmul_grad":
+            story += "p"
+        elif op.name() == "pd_op.reduce_scatter":
+            story += "s" * (type_of(op.operand_source(0)).nbytes == MATRIX_BYTES)
+        elif op.name() == "pd_op.add_" and type_of(op.result(0)).nbytes == MATRIX_BYTES // 4:
+            story += "a" if streams.stream(op) else "w"
+    # A product, the wait for the matrix before, and this one's sum. Nothing awaits the last.
+    assert re.fullmatch("ps(p(ws|sw)){3,}a", story), story
 
 
 def test_too_small_a_budget_is_refused_with_the_least_that_works():
