@@ -6,7 +6,8 @@ value, and must end within that job. A reload starts as late as it can, in the j
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -122,12 +123,21 @@ class HostQueues:
                     span -= trip.seconds
         return sorted(chosen, key=lambda trip: trip.leaves)
 
-    def waits(self, trips: Sequence[Trip]) -> Iterator[tuple[Trip, int]]:
-        """For what `choose` gave: the first position at which each offload has ended."""
-        times, end = self._lines[Kind.F].times, 0.0
+    def waits(self, trips: Sequence[Trip], *, in_parts: bool = False) -> list[tuple[Trip, int]]:
+        """For what `choose` gave: the first position at which each offload has ended.
+
+        A part of a job can only await all the copies that earlier parts have started. So
+        `in_parts`, a wait also comes after the end of those that would be under way.
+        """
+        times, end, positions = self._lines[Kind.F].times, 0.0, []
         for trip in trips:
             end = max(end, times[trip.leaves]) + trip.seconds
-            yield trip, min(int(np.searchsorted(times, end)), len(times) - 1)
+            positions.append(min(int(np.searchsorted(times, end)), len(times) - 1))
+        if in_parts:
+            starts = [trip.leaves for trip in trips]
+            lasts = (max(n, bisect_left(starts, at) - 1) for n, at in enumerate(positions))
+            positions = [positions[last] for last in lasts]
+        return list(zip(trips, positions, strict=True))
 
     def reloads(self, trips: Sequence[Trip], kind: Kind) -> list[tuple[Trip, int]]:
         """In their order, each with the last position from which it is in time."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -28,6 +28,7 @@ class RankOffloads:
 
     def __init__(self, unit: Unit, plan: RankPlan, model: CostModel) -> None:
         self._plan = plan
+        self._paired = {a.stage for pair in unit.schedule.pairs for a in pair if a.kind is Kind.F}
         names: dict[int, dict[Kind, str]] = defaultdict(dict)
         for job in (job for job in plan.jobs if job.kind.is_compute):
             names[job.stage][job.kind] = job.program
@@ -41,7 +42,7 @@ class RankOffloads:
     def offloaded(self) -> RankPlan:
         programs, buffers = dict(self._plan.programs), dict[str, HostBuffer]()
         for stage in (each for each in self._stages if each.buffers):
-            programs |= stage.rewritten()
+            programs |= stage.rewritten(self._paired)
             buffers |= stage.buffers
         return replace(self._plan, programs=programs, host_buffers=buffers)
 
@@ -69,19 +70,20 @@ class _Stage:
                 stage, variable, dtype_name(value.dtype), model.sizes(value)
             )
 
-    def rewritten(self) -> dict[str, SubProgram]:
+    def rewritten(self, paired: Container[int]) -> dict[str, SubProgram]:
+        """The forwards of the `paired` stages take turns with another job."""
         for kind, subprogram in self._jobs.items():
             with builder.editing(subprogram.program):
                 if kind is Kind.F:
-                    self._offload(subprogram.program)
+                    self._offload(subprogram.program, self._stage in paired)
                 else:
                     self._reload(subprogram.program, kind)
         return {self._names[k]: SubProgram.of(each.program) for k, each in self._jobs.items()}
 
-    def _offload(self, program: Program) -> None:
+    def _offload(self, program: Program, in_parts: bool) -> None:
         work = self._queues.ops_of(Kind.F)
         # Each goes right before its op, so at one position the waits come first.
-        for trip, position in self._queues.waits(self._trips):
+        for trip, position in self._queues.waits(self._trips, in_parts=in_parts):
             with _inserting_at(work, max(position, trip.leaves + 1)):
                 host_copies.wait(trip.values[Kind.F])
         for trip in self._trips:

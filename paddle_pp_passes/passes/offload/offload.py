@@ -22,7 +22,7 @@ class Offload(Pass):
     """
 
     name: ClassVar[str] = "pp_offload"
-    requires = (Fact.MODEL, Fact.JOBS)
+    requires = (Fact.MODEL, Fact.SCHEDULE, Fact.JOBS)
     optionally_requires = (Fact.GATHERS,)
     conflicts = (Fact.STREAMS, Fact.SKIP_GC)
 

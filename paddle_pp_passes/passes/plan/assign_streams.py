@@ -138,6 +138,8 @@ class _Join(NamedTuple):
     source: TrackedOp
     is_in_job: bool = True
     """Whether an event of `source` is within reach: events belong to one job."""
+    is_direct: bool = False
+    """Whether only that op's own stream waits."""
 
 
 def _add_events(
@@ -178,12 +180,13 @@ def _insert_gate(name: str, op: Operation | None, joins: Sequence[_Join], is_for
     if not joins and not is_fork:
         return
     with builder.inserting(Label() if op is None else Label.of(op), before=op):
-        events = [_event_after(join, name) for join in joins]
+        events = [_event_after(join, name) for join in joins if not join.is_direct]
         gate = streams.marker()
     streams.await_events(gate, dict.fromkeys(events))
     if op is not None and streams.stream(op):
+        direct = [_event_after(join, name) for join in joins if join.is_direct]
         streams.record_event(gate, f"{name}.ready")
-        streams.await_events(op, [*streams.awaited_events(op), f"{name}.ready"])
+        streams.await_events(op, [*streams.awaited_events(op), *direct, f"{name}.ready"])
 
 
 def _event_after(join: _Join, gate_name: str) -> str:
@@ -206,10 +209,14 @@ def _joins_within(
     running: dict[Buffer, list[TrackedOp]] = defaultdict(list)
     joined_up_to: dict[str | None, int] = defaultdict(lambda: -1)
     for tracked in tracked_ops:
+        # Compute frees no state, so it need not wait where two other streams hand one on.
+        on_states = all(buffer.lifetime is Persistence.STATE for buffer in tracked.accesses)
+        is_direct = bool(tracked.stream) and on_states
+        joined = joined_up_to.copy() if is_direct else joined_up_to
         for source in sorted(_conflicts(tracked, running), key=lambda source: -source.position):
-            if source.position > joined_up_to[source.stream]:
-                joined_up_to[source.stream] = source.position
-                joins.append(_Join(tracked.program, tracked.position, source))
+            if source.position > joined[source.stream]:
+                joined[source.stream] = source.position
+                joins.append(_Join(tracked.program, tracked.position, source, is_direct=is_direct))
         for buffer in tracked.accesses if tracked.stream else ():
             running[buffer].append(tracked)
     # A receive ends with its job, as on the CPU, so a trace or a time-out shows the wait there.

@@ -100,12 +100,8 @@ class _Rank:
         ends = [max((positions.get(name, 0) for name in used), default=0) for used in uses]
         cuts = self._cuts(last, list(map(_Traffic, ends, seconds)), is_early=True)
         after: list[list[Operation]] = [[] for _ in range(len(cuts) + 1)]
-        taken: set[str] = set()
         for end, number in sorted(zip(ends, range(len(chains)), strict=True)):
-            # A second sum of a bucket has compute wait for the first, so it comes a part later.
-            part = min(len(cuts), bisect(cuts, end) + (not taken.isdisjoint(uses[number])))
-            after[part] += chains[number]
-            taken |= uses[number]
+            after[bisect(cuts, end)] += chains[number]
         splitter, entries = Splitter(subprogram.program), []
         for number, (entry, group) in enumerate(zip(self._parts(last, cuts), after, strict=True)):
             entries.append(entry)
