@@ -167,9 +167,9 @@ def _duration(program: Program, model: CostModel) -> Duration:
         time = time_of(streams.stream(op) if has_streams else None)
         for event in streams.awaited_events(op):
             time.wait_for(events[event])
-        # A communicator runs one call at a time, whatever their streams.
+        # Calls among the same ranks run one at a time, whatever their streams.
         is_call = has_streams and name in collectives.COLLECTIVES
-        if ring := time_of(collectives.ring_id(op)) if is_call else None:
+        if ring := time_of(model.links_of(op)) if is_call else None:
             time.wait_for(ring.delays())
         if name not in ops.SOURCES and not streams.only_orders(op):
             runs = labels.runs(op)

@@ -190,6 +190,11 @@ class CostModel:
     def _share_of_device(self, channels: int) -> float:
         return min(0.5, channels / (self.hardware.multiprocessors or math.inf))
 
+    def links_of(self, op: Operation) -> int:
+        """A collective's ring, or an earlier one of the same ranks, whose links it shares."""
+        own, group = collectives.ring_id(op), self._groups.get(collectives.ring_id(op))
+        return next((ring for ring, other in self._groups.items() if other == group), own)
+
     def _group_of(self, op: Operation) -> Sequence[int]:
         # The rings of an imported program are Paddle's own.
         return self._groups.get(collectives.ring_id(op), (0, 1))

@@ -6,8 +6,11 @@ from functools import partial
 import numpy as np
 import pytest
 
+from paddle_pp_passes.analysis.cost.offload import HostQueues, Trip
 from paddle_pp_passes.analysis.cost.step_time import estimate_step_time
+from paddle_pp_passes.analysis.cost.timing import CostModel
 from paddle_pp_passes.analysis.memory import estimate_memory, judgement
+from paddle_pp_passes.analysis.plan_sizes import PlanSizes
 from paddle_pp_passes.errors import RunError, VerificationError
 from paddle_pp_passes.hardware import read_hardware
 from paddle_pp_passes.ir import ops
@@ -16,6 +19,7 @@ from paddle_pp_passes.ir.distributed.host_copies import Move, move_of
 from paddle_pp_passes.ir.step.segments import begin_segment
 from paddle_pp_passes.ir.step.slots import Slots
 from paddle_pp_passes.passes.plan.verify import verify
+from paddle_pp_passes.schedule import Kind
 from paddle_pp_passes.yaml_files import dump_yaml
 from tests.support.plans import gpu_unit, ops_in
 from tests.support.problems import MLP, SMALL_MLP, vectors
@@ -48,6 +52,17 @@ def test_activations_leave_only_as_far_as_the_link_hides_them(tmp_path):
     assert none.host_bytes == 0 < some.host_bytes < most.host_bytes
     assert estimate_memory(kept).peak_bytes == none.peak_bytes > some.peak_bytes > most.peak_bytes
     assert Slots(unit.plans[0]).counts == {0: 2}
+
+
+def test_a_forward_in_parts_waits_for_no_copy_while_a_later_one_is_under_way():
+    unit = large_unit(pp_degree=2)
+    model = CostModel(unit, PlanSizes(unit))
+    queues = HostQueues(model, {Kind.F: ops_in(unit, "stage0.F")})
+    work = list(map(model.seconds, queues.ops_of(Kind.F)))
+    trips = [Trip({}, 1, 1, sum(work) / 5, leaves, {}) for leaves in (0, 0, len(work) - 1)]
+    first, second, last = (at for _, at in queues.waits(trips))
+    assert first < second < last
+    assert [at for _, at in queues.waits(trips, in_parts=True)] == [second, second, last]
 
 
 def test_the_optimizers_state_crosses_the_link_both_ways_at_once():

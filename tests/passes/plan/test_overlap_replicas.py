@@ -8,7 +8,9 @@ import pytest
 
 import paddle_pp_passes as pp
 from paddle_pp_passes.analysis.cost.step_time import estimate_step_time
+from paddle_pp_passes.analysis.cost.timing import CostModel
 from paddle_pp_passes.analysis.cost.utilisation import step_flops
+from paddle_pp_passes.analysis.plan_sizes import PlanSizes
 from paddle_pp_passes.errors import VerificationError
 from paddle_pp_passes.ir import ops
 from paddle_pp_passes.ir.distributed import streams
@@ -40,6 +42,29 @@ def test_buckets_travel_between_the_parts_of_the_first_and_the_last_job():
     assert not ops_in(cut, "stage0.OPTIMIZE", "all_gather")
     assert estimate_step_time(cut).seconds < estimate_step_time(whole).seconds
     assert step_flops(cut) == step_flops(whole)
+
+
+def test_compute_waits_for_neither_sum_of_a_partly_sharded_bucket():
+    options = ZERO | {"dp_degree": 4, "sharding_degree": 2, "pp_degree": 2, "schedule_mode": "VPP"}
+    unit = LLAMA.compile(**options)
+    (job,) = (j for j in unit.plans[1].jobs if j.kind is Kind.REDUCE_GRAD and j.stage == 3)
+    assert ops_in(unit, job.program, "reduce_scatter")
+    assert ops_in(unit, job.program, "all_reduce_")
+    assert not any(
+        streams.awaited_events(op) for op in ops_in(unit, job.program) if not streams.stream(op)
+    )
+
+
+def test_a_gather_and_a_scatter_share_their_links():
+    unit = LLAMA.compile(**ZERO | {"sharding_stage": 3})
+    model, plan = CostModel(unit, PlanSizes(unit)), unit.plans[0]
+    calls = (
+        op
+        for job in plan.jobs
+        for name in ("all_gather", "reduce_scatter")
+        for op in ops_in(unit, job.program, name)
+    )
+    assert estimate_step_time(unit).seconds >= sum(map(model.seconds, calls))
 
 
 def test_a_later_stages_weights_travel_under_an_earlier_ones_jobs():
