@@ -19,10 +19,10 @@ def read_own_experts(
     read_rows = getattr(weight.tensor, "read_rows", None)
     parts = [Part.of(state, unit.process) for _, state in holders]
     by_expert = [[cut for cut in part.cuts if cut.split.axis == 0] for part in parts]
-    if read_rows is None or any([cut.split for cut in cuts] != [(0, ())] for cuts in by_expert):
+    if read_rows is None or any([cut.split for cut in cuts] != [Split(0)] for cuts in by_expert):
         return False
     for (store, state), part, (own,) in zip(holders, parts, by_expert, strict=True):
-        (run,) = Split(0).runs(weight.full_type.shape[0], own.degree, own.position)
+        (run,) = own.split.runs(weight.full_type.shape[0], own.degree, own.position)
         others = tuple(cut for cut in part.cuts if cut != own)
         store.allocate([*unit.buckets_around(state), state])
         store.write(state.name, part._replace(cuts=others).cut(read_rows(range(*run))))

@@ -186,7 +186,10 @@ def collect(
     model: Model, held: Sequence[Held], peers: Peers
 ) -> Iterator[tuple[str, str | None, np.ndarray]]:
     """On every process, each whole tensor of which any holds a part, after its key and slot."""
-    offers = [(part, state.type.shape, state.host_type.numpy_dtype.name) for _, state, part in held]
+    offers = [
+        (_PART.dump_python(part), state.type.shape, state.host_type.numpy_dtype.name)
+        for _, state, part in held
+    ]
     sources: dict[tuple[str, str | None], dict[Part, tuple[int, int]]] = defaultdict(dict)
     for rank, offered in enumerate(everyones := peers.gather(offers)):
         for number, (fields, *_) in enumerate(offered):

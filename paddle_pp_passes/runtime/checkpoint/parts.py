@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple
 from itertools import accumulate, pairwise, product
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import numpy as np
+from pydantic import BeforeValidator, PlainSerializer
 
 from paddle_pp_passes.ir.distributed.placement import Split
 
@@ -18,11 +20,10 @@ if TYPE_CHECKING:
 _Index = tuple[slice, ...]
 
 
-class StoredSplit(NamedTuple):
-    """A `Split` as it is written in JSON."""
-
-    axis: int
-    sections: tuple[int, ...] = ()
+def _named(fields: object) -> object:
+    if isinstance(fields, (list, tuple)):
+        return dict(zip(("axis", "sections"), fields, strict=True))
+    return fields
 
 
 class Cut(NamedTuple):
@@ -31,7 +32,8 @@ class Cut(NamedTuple):
     mesh_axis: str
     degree: int
     position: int
-    split: StoredSplit
+    split: Annotated[Split, BeforeValidator(_named), PlainSerializer(astuple)]
+    """In JSON a list, like the tuples around it."""
 
 
 class Part(NamedTuple):
@@ -45,10 +47,7 @@ class Part(NamedTuple):
     @classmethod
     def of(cls, state: State, rank: int) -> Part:
         splits = state.placement.splits if state.span else ()
-        cuts = tuple(
-            Cut(axis.name, axis.size, axis.index(rank), StoredSplit(split.axis, split.sections))
-            for axis, split in splits
-        )
+        cuts = tuple(Cut(axis.name, axis.size, axis.index(rank), split) for axis, split in splits)
         return cls(str(state.key), state.slot, cuts, state.span)
 
     def cut(self, whole: np.ndarray) -> np.ndarray:
@@ -105,8 +104,7 @@ def assemble(parts: Iterable[tuple[Part, np.ndarray]], shape: Sequence[int]) -> 
 def _held(cuts: Sequence[Cut], shape: Sequence[int]) -> tuple[Sequence[int], list[list[range]]]:
     """The shape that `cuts` leave, and each axis's runs within the whole. Padding follows those."""
     runs = [[range(size)] for size in shape]
-    for _, degree, position, stored in cuts:
-        split = Split(stored.axis, stored.sections)
+    for _, degree, position, split in cuts:
         earlier = runs[split.axis]
         runs[split.axis] = [
             run[max(start - own.start, 0) : max(stop - own.start, 0)]

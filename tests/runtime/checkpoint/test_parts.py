@@ -1,7 +1,9 @@
 import itertools
+import json
 import math
 
 import numpy as np
+from pydantic import TypeAdapter
 from safetensors.numpy import load_file
 
 from paddle_pp_passes.ir.distributed.placement import Split
@@ -29,6 +31,13 @@ def parts_of(placement, ends):
         local = part.cut(WHOLE)
         for start, end in itertools.pairwise([0, *(min(e, local.size) for e in ends), local.size]):
             yield part._replace(span=(start, end)), local[start:end]
+
+
+def test_a_part_is_stored_as_nested_lists():
+    part = Part("key", None, (Cut("tensor", 2, 1, Split(2, (8, 2))),), (0, 9))
+    stored, adapter = b'["key",null,[["tensor",2,1,[2,[8,2]]]],[0,9]]', TypeAdapter(Part)
+    assert adapter.dump_json(part) == stored
+    assert adapter.validate_python(json.loads(stored)) == part
 
 
 def test_a_rank_holds_its_run_of_each_segment_and_then_padding():
