@@ -117,7 +117,7 @@ class Pipeline:
         self._close.atexit = False
         self._batches = self._batches_for(signature)
         self._metrics: dict[str, float] = {}
-        self._last_sizes: list[dict[str, tuple[int, ...]]] = []
+        self._last_step: tuple[StepResult, Feeds] | None = None
         self._evaluated_count: float | None = None
         """What the last evaluation's loss is the mean of, unless its terms count apart."""
         self._has_warned_of_count = False
@@ -200,9 +200,10 @@ class Pipeline:
 
     def estimate_last_step_memory(self) -> MemoryReport:
         """`estimate_memory` for the last step, with the rows that this rank's experts got."""
-        if not self._last_sizes:
+        if self._last_step is None:
             raise ConfigError("estimate_last_step_memory needs a step first")
-        return self._compiled.estimator.estimate(self._last_sizes)
+        outcome, feeds = self._last_step
+        return self._compiled.estimator.estimate(outcome.sizes(feeds))
 
     def mfu(self, step_seconds: float) -> float:
         """The share of all devices' peak FLOPs that a step of that length gives to the model."""
@@ -262,7 +263,7 @@ class Pipeline:
         self._link.check_state_is_here()
         feeds = self._feeds("step", self._training_unit("step"), batch)
         outcome, scale = self._try_step(feeds, self._state.share_scalars())
-        self._last_sizes = outcome.sizes(feeds)
+        self._last_step = outcome, feeds
         loss = self._record(outcome.totals | ({"loss_scale": scale} if scale else {}))
         # With loss scaling, an overflow is routine: the step is skipped, and the scale falls.
         if not outcome.is_finite and scale is None:

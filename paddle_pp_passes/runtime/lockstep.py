@@ -158,10 +158,9 @@ def fingerprint(unit: Unit) -> dict[str, object]:
 
     model = unit.model
     forward = (
-        subprogram
+        plan.programs[name]
         for plan in unit.plans.values()
-        for name, subprogram in plan.programs.items()
-        if name.partition("[")[0].partition("#")[0].endswith(".F")
+        for name in dict.fromkeys(job.program for job in plan.jobs if job.kind is Kind.F)
     )
     return {
         "input_spec": model.signature.describe(),
