@@ -66,15 +66,14 @@ class CUDAMachine(Machine):
 
         if not self.device_count():
             return None
-        return f"{paddle.__version__} {paddle.device.cuda.get_device_name(0)}"
+        return f"{paddle.__version__} {paddle.device.cuda.get_device_name(_own_gpu())}"
 
     def compute_capability(self) -> float | None:
         import paddle
 
         if not (paddle.is_compiled_with_cuda() and self.device_count()):
             return None
-        own = paddle.distributed.ParallelEnv().device_id  # A host's GPUs may differ.
-        major, minor = paddle.device.cuda.get_device_capability(own)
+        major, minor = paddle.device.cuda.get_device_capability(_own_gpu())
         return float(f"{major}.{minor}")
 
     def driver_environment(self, environment: Mapping[str, str]) -> dict[str, str]:
@@ -93,6 +92,13 @@ class CUDAMachine(Machine):
     def loading_mode(self) -> str | None:
         """How the driver loads kernels: EAGER, LAZY, or None if it has not started."""
         return cuda_environment.driver_loading_mode()
+
+
+def _own_gpu() -> int:
+    """The one that the launcher chose for this process. A host's GPUs may differ."""
+    import paddle
+
+    return int(paddle.distributed.ParallelEnv().device_id)
 
 
 def cuda_machine() -> CUDAMachine:

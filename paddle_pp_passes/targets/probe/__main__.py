@@ -15,7 +15,7 @@ from paddle_pp_passes.runtime.device import device_for
 from paddle_pp_passes.runtime.launch.tuning import tune_process, usable_cores
 from paddle_pp_passes.targets.probe import executor, link
 from paddle_pp_passes.targets.probe.kernels import kernel_rates
-from paddle_pp_passes.targets.registry import target_for
+from paddle_pp_passes.targets.registry import machine_for, target_for
 
 
 def measure(device: str) -> Hardware:
@@ -28,6 +28,7 @@ def measure(device: str) -> Hardware:
     if target_for(device).has_own_memory:
         own = {"name": paddle.device.cuda.get_device_name()}
         own["memory_bytes"] = device_for(device).memory_bytes()
+        own["compute_capability"] = machine_for(device).compute_capability()
         base = read_hardware("h100") if "H100" in own["name"] else usual(device)
     else:
         base, own = usual(device), {"name": processor_name(), "cores": usable_cores()}

@@ -158,9 +158,11 @@ def test_the_backwards_workspace_is_in_the_estimate(hardware):
     assert device.take_peak_bytes() - resident == pytest.approx(expected, rel=0.1)
 
 
-def test_the_capability_is_that_of_the_gpu_which_the_launcher_chose(monkeypatch):
+def test_the_name_and_the_capability_are_those_of_the_gpu_which_the_launcher_chose(monkeypatch):
     monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
     monkeypatch.setattr(paddle.distributed, "ParallelEnv", lambda: SimpleNamespace(device_id=1))
     monkeypatch.setattr(paddle.device.cuda, "get_device_capability", [(9, 0), (8, 0)].__getitem__)
     monkeypatch.setattr(CUDAMachine, "device_count", lambda _: 2)
+    monkeypatch.setattr(paddle.device.cuda, "get_device_name", ["H100", "A100"].__getitem__)
     assert CUDAMachine().compute_capability() == 8.0
+    assert CUDAMachine().identity().endswith("A100")
