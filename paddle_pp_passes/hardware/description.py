@@ -26,6 +26,7 @@ Rate = Annotated[float, Field(ge=1, le=1e30)]
 Seconds = Annotated[float, Field(ge=0, le=1e3)]
 Share = Annotated[float, Field(ge=1e-6, le=1)]
 _Dtype = Literal["float64", "float32", "float16", "bfloat16"]
+_Attention = Literal["flash_attn", "flashmask_attention", "flash_attn_v3", "flashmask_attention_v2"]
 
 
 class Link(Options):
@@ -83,7 +84,7 @@ class Hardware(Options):
     """A convolution's speed, as a share of a matrix product's."""
     attention_efficiency: Share = 1.0
     """The same for an attention kernel, such as flash attention."""
-    attention_by_head_size: dict[str, dict[PositiveInt, Share]] = Field(default_factory=dict)
+    attention_by_head_size: dict[_Attention, dict[PositiveInt, Share]] = Field(default_factory=dict)
     """In its place for these kernels, and for their arithmetic alone. Other sizes are padded."""
     multiprocessors: PositiveInt | None = None
     """A GPU's. Without them, communication takes none from the kernels beside it."""

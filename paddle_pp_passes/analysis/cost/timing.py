@@ -108,7 +108,8 @@ class CostModel:
 
     def _gpu_seconds(self, op: Operation, work: Work, moving: float) -> float:
         hardware, traits = self.hardware, traits_of(op)
-        shares = hardware.attention_by_head_size.get(traits.stem)
+        by_kernel: dict[str, dict[int, float]] = dict(hardware.attention_by_head_size.items())
+        shares = by_kernel.get(traits.stem)
         if not shares or traits.family is not Family.ATTENTION:
             shorter, longer = sorted((work.flops / self._flops_per_second(op), moving))
             return longer + hardware.unhidden_share * shorter

@@ -46,6 +46,7 @@ def test_an_edited_description_reads_as_people_save_it(tmp_path):
         (("2039.0e+9", ".nan"), "bytes_per_second"),
         (("device: gpu", "device: [gpu"), "own.yaml:.*bad YAML"),
         (("device: gpu", "device: gpu\ndevice: gpu"), "duplicate key device"),
+        (("attention_efficiency: 0.75", "attention_by_head_size: {flash: {}}"), "'flash_attn_v3'"),
         (("device: gpu", "device: cpu"), "describes a cpu"),
     ],
 )
