@@ -5,9 +5,10 @@ import paddle.nn.functional as F
 import pytest
 from paddle import nn
 
+from paddle_pp_passes.errors import ConfigError
 from tests.support.activations import assert_trains_within, dropped
 from tests.support.llama import EXPERTS, llama_problem
-from tests.support.problems import MLP, SMALL_GPT, WIDTH, ConvNet, images, vectors
+from tests.support.problems import MLP, SMALL_GPT, SMALL_MLP, WIDTH, ConvNet, images, vectors
 from tests.support.reference import Problem, assert_same_change, weights_of
 from tests.support.sampling import share_of
 
@@ -120,3 +121,8 @@ def test_experts_of_free_size_in_bfloat16_on_gpus():
         pipe.step(*problem.batch(4))
     assert "swiglu" in dropped(pipes[1]._training)
     assert_same_change(weights_of(problem.model()), *map(weights_of, pipes))
+
+
+def test_a_misspelt_choice_gets_one_line_with_the_right_ones():
+    with pytest.raises(ConfigError, match=r"^Pipeline: recompute='atuo': .* false, 'auto' or .*$"):
+        SMALL_MLP.pipeline(recompute="atuo")
