@@ -120,7 +120,7 @@ def a100_runs() -> Iterator[Run]:
 
 
 def h100_runs() -> Iterator[Run]:
-    """Routing is balanced, as it is in the runs."""
+    """Routing is taken to be balanced. Not every run's source says that it was."""
     published = json.loads((DATA / "published_h100_runs.json").read_text())
     for run in published["runs"] + published["held_out"]:
         model = published["models"][run["model"]]
