@@ -10,12 +10,14 @@ from paddle_pp_passes.targets.cuda.fusions.copies import (
     KeepOneShape,
     ReshapeAfterGathers,
     RoundLossGradients,
+    ViewKeptValues,
 )
 from paddle_pp_passes.targets.cuda.fusions.embeddings import AddEmbeddingRows
 from paddle_pp_passes.targets.cuda.fusions.experts import AvoidDrains
 from paddle_pp_passes.targets.cuda.fusions.forward import FuseForward
 from paddle_pp_passes.targets.cuda.fusions.hopper import HopperAttention
 from paddle_pp_passes.targets.cuda.fusions.keep_limits import KeepLimits
+from paddle_pp_passes.targets.cuda.fusions.logits import WidenLogits
 from paddle_pp_passes.targets.cuda.fusions.packing import PackProducts
 from paddle_pp_passes.targets.cuda.fusions.rows import MoveRows
 from paddle_pp_passes.targets.cuda.fusions.weight_gradients import FuseWeightGradients
@@ -51,4 +53,5 @@ class CUDABackend(Backend):
         return [*products, AddEmbeddingRows(in_place=in_place), KeepOneShape()]
 
     def job_passes(self, options: PipelineOptions) -> list[Pass]:
-        return [UploadMessages()]
+        logits = [WidenLogits()] if options.fusions.weight_gradient else []
+        return [*logits, ViewKeptValues(), UploadMessages()]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import ClassVar
 
 from paddle_pp_passes.analysis.patterns.outcomes import FusionOutcome, FusionOutcomes
+from paddle_pp_passes.analysis.places import PLACES
 from paddle_pp_passes.ir import builder, kernel_ops, labels, ops
+from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.ir.distributed.collectives import ALL_GATHER, degree_of
 from paddle_pp_passes.ir.labels import Label, Role
 from paddle_pp_passes.ir.replacement import Replacement, replace_op, replace_ops
@@ -97,7 +100,7 @@ class KeepOneShape(Pass):
     """Where the backward reads a value and its reshaped copy, only the copy waits for it.
 
     Attention's result is such a value: the kernel wants it by heads, and the next product does not.
-    The forward's reshape is then in place, and the backward's is the one that copies.
+    The forward's reshape is then in place, and `pp_view_kept_values` sees to the backward's.
     """
 
     name: ClassVar[str] = "pp_keep_one_shape"
@@ -132,3 +135,42 @@ def _reads_later(reader: Operation, value: Value, forward: Operation) -> bool:
         forward
     )
     return is_later and ops.needs_buffer(reader, value)
+
+
+@register_pass
+class ViewKeptValues(Pass):
+    """A reshape of an earlier job's value would copy it. That of an alias is done in place."""
+
+    name: ClassVar[str] = "pp_view_kept_values"
+    requires = (Fact.JOBS,)
+    optionally_requires = (Fact.GATHERS,)
+    conflicts = (PLACES, Fact.STREAMS, Fact.SKIP_GC)
+
+    def run(self, unit: Unit) -> None:
+        for program in (e.program for plan in unit.plans.values() for e in plan.programs.values()):
+            reshapes = {op.id(): op for op in ops.ops_of(program) if op.name() == "pd_op.reshape"}
+            kept = ops.arguments_of(program).values() if reshapes else ()
+            for op in [op for value in kept for op in _viewable(value, reshapes)]:
+                with builder.editing(program), builder.inserting(Label.of(op), before=op):
+                    op.operand(0).set_source(streams.alias(op.operand_source(0)))
+
+
+def _viewable(value: Value, reshapes: Container[int]) -> list[Operation]:
+    """Its reshapes, if it is only read in every shape: the executor knows of no aliases."""
+    if value.persistable:
+        return []
+    readers = value.all_used_ops()  # `users` crashes on a block's argument.
+    own = {e.id(): e for e in readers if e.id() in reshapes and e.operand_source(0).is_same(value)}
+    if not own:
+        return []
+    others = [op for op in readers if op.id() not in own and ops.needs_buffer(op, value)]
+    others += [reader for op in own.values() for reader in users(op.result(0))]
+    shapes = value, *(op.result(0) for op in own.values())
+    is_safe = all(map(_is_plain_product, others)) and not any(map(ops.is_overwritten, shapes))
+    return list(own.values()) if is_safe else []
+
+
+def _is_plain_product(op: Operation) -> bool:
+    """It stays on the compute stream, and the executor never has it work in place."""
+    traits = traits_of(op)
+    return traits.family in (Family.MATMUL, Family.ATTENTION) and traits.in_place is None

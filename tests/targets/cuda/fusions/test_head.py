@@ -5,6 +5,10 @@ import pytest
 
 from paddle_pp_passes.analysis.memory import estimate_memory
 from paddle_pp_passes.analysis.patterns.outcomes import outcomes_of
+from paddle_pp_passes.ir import ops
+from paddle_pp_passes.ir.traits.work import launches_nothing
+from paddle_pp_passes.models.llama import Llama, LlamaConfig
+from paddle_pp_passes.targets.cpu.nans import KeepNaNs
 from paddle_pp_passes.targets.cuda.fusions import packing
 from paddle_pp_passes.targets.cuda.fusions.copies import KeepOneShape
 from tests.support import heads
@@ -19,7 +23,8 @@ from tests.support.fusions import (
 from tests.support.gpus import no_host_waits
 from tests.support.heads import head_problem
 from tests.support.llama import llama_problem
-from tests.support.problems import gpt_problem
+from tests.support.problems import gpt_problem, tokens
+from tests.support.reference import Problem
 
 BFLOAT = {"dtype": "bfloat16"}
 LLAMA = llama_problem(1, head_dim=8)
@@ -102,3 +107,57 @@ def test_attentions_result_waits_for_the_backward_in_one_shape(monkeypatch):
     once = kept()
     monkeypatch.setattr(KeepOneShape, "run", lambda self, unit: None)
     assert kept() - once >= 7 * (64 * 6 * 32 * 2)
+
+
+def with_large_head(length=16, **settings):
+    config = LlamaConfig(
+        96, 16, 2, 2, length, ffn_hidden_size=24, initializer_range=0.2, **settings
+    )
+    return Problem(lambda: Llama(config), lambda rng, n: tokens(rng, n, length), (0, 1)).fixed()
+
+
+def ops_in_jobs(unit, name):
+    programs = (each.program for plan in unit.plans.values() for each in plan.programs.values())
+    return [op for each in programs for op in ops.ops_of(each) if ops.short_name(op) == name]
+
+
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize(
+    ("precision", "pieces", "layout"),
+    [
+        (HALF, 1, {"pp_degree": 2, "schedule_mode": "ZBH1"}),
+        (BFLOAT, 2, {"dp_degree": 2, "sharding_stage": 2, "offload": ["activations"]}),
+        (BFLOAT, 2, {"dp_degree": 2, "sharding_stage": 3}),
+    ],
+    ids=str,
+)
+def test_the_heads_product_writes_float32_logits(precision, pieces, layout, monkeypatch):
+    # The virtual GPU's guard for its CPU softmax would be a second reader of the logits.
+    monkeypatch.setattr(KeepNaNs, "run", lambda self, unit: None)
+    problem = with_large_head()
+    with no_host_waits():
+        pipe, gradients = gradients_after_a_step(
+            problem, mix_precision=precision, fused_kernels={"head_pieces": pieces}, **layout
+        )
+    expected = plain_gradients(problem, layout.get("dp_degree", 1))
+    assert_close(gradients, expected, precision["dtype"])
+    losses = ops_in_jobs(pipe._training, "cross_entropy_with_softmax")
+    assert fused(pipe).count("float32 logits") == len(losses) >= pieces
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [with_large_head(tie_word_embeddings=True), with_large_head(length=7), LLAMA],
+    ids=["tied", "unaligned", "free"],
+)
+def test_other_heads_keep_their_cast(problem):
+    unit = problem.compile(device="gpu", mix_precision=BFLOAT)
+    assert "float32 logits" not in [each.fusion for each in outcomes_of(unit)]
+
+
+def test_the_backward_reads_attentions_result_without_a_copy():
+    unit = LLAMA.fixed().compile(device="gpu", mix_precision=BFLOAT)
+    (gradient,) = ops_in_jobs(unit, "flash_attn_grad")
+    reshape = gradient.operand_source(gradient.get_input_names().index("out")).get_defining_op()
+    assert ops.short_name(reshape) == "reshape"
+    assert launches_nothing(reshape)
