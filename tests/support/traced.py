@@ -9,10 +9,13 @@ from paddle_pp_passes.frontend.tracer.state.history import History
 from paddle_pp_passes.ir import builder
 
 
-def run_traced(function, arrays, free=False):
-    """The tensors in the list that `function(*tensors)` returns; its other items as they are."""
+def run_traced(function, arrays, free=0):
+    """The tensors in the list that `function(*tensors)` returns; its other items as they are.
+
+    The first `free` axes of each tensor are free.
+    """
     specs = [
-        paddle.static.InputSpec([None, *a.shape[1:]] if free else a.shape, a.dtype.name, f"x{n}")
+        paddle.static.InputSpec([*[None] * free, *a.shape[free:]], a.dtype.name, f"x{n}")
         for n, a in enumerate(arrays)
     ]
     tracer = Tracer(History(), Guards(set()))

@@ -16,9 +16,15 @@ from paddle_pp_passes.ir import ops
 
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _PACKAGE = Path(__file__).parents[2]
+_TRACER = f"{Path(__file__).parent}{os.sep}"
 _MODELS = f"{_PACKAGE / 'models'}{os.sep}"
 # Paddle's functions call into these.
 _HELPERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("numpy", "opt_einsum"))
+# These build the program, and know what -1 means in a type.
+_PADDLES_CORE = (
+    *("autograd", "base", "decomposition", "distributed/auto_parallel", "framework", "jit"),
+    *("pir", "static", "tensor/einsum", "utils"),
+)
 
 
 @functools.cache
@@ -32,6 +38,15 @@ def is_users(path: str) -> bool:
     if path.startswith((*ops.LIBRARY_FOLDERS, f"{_PACKAGE}{os.sep}")):
         return path.startswith(_MODELS)
     return not is_standard(path) and not any(folder in path for folder in _HELPERS)
+
+
+@functools.cache
+def is_paddles_maths(path: str) -> bool:
+    """Paddle's functions of tensors, its layers and its models."""
+    if not path.startswith(ops.LIBRARY_FOLDERS[0]):
+        return False
+    inner = Path(path).relative_to(ops.LIBRARY_FOLDERS[0]).as_posix()
+    return inner == "base/variable_index.py" or not inner.startswith(_PADDLES_CORE)
 
 
 def is_users_own(item: object) -> bool:
@@ -55,6 +70,14 @@ def user_frame(depth: int = 1) -> FrameType | None:
     while frame.f_back and _is_between(frame.f_code.co_filename):
         frame = frame.f_back
     return frame if is_users(frame.f_code.co_filename) else None
+
+
+def asking_frame() -> FrameType:
+    """The innermost one that is not the tracer's."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_TRACER):
+        frame = frame.f_back
+    return frame
 
 
 def current_line() -> str:

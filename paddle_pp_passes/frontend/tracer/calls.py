@@ -17,7 +17,9 @@ from typing import Any, NoReturn
 import paddle
 
 from paddle_pp_passes.frontend.tracer.callers import (
+    asking_frame,
     current_line,
+    is_paddles_maths,
     is_standard,
     is_users,
     user_frame,
@@ -40,6 +42,12 @@ _ENTROPY = (random.SystemRandom.getrandbits.__code__, random.SystemRandom.random
 _SEEDED = re.compile(r"RandomState\(\s*(?!\)|None)")  # It draws a seed that it does not use.
 # What Paddle raises for a call that only dynamic mode can make.
 _ONLY_WHEN_TRACED = (TypeError, AssertionError, NotImplementedError)
+_TO_FIX = "give it a Python number, or fix the size in `input_spec`"
+_OPERATIONS = frozenset({*paddle.__all__, *paddle.nn.functional.__all__}) - {
+    "broadcast_shape",
+    "broadcast_shapes",
+    "is_tensor",
+}
 _CURRENT: ContextVar[Calls | None] = ContextVar("calls", default=None)
 
 
@@ -58,6 +66,8 @@ class Calls:
         """What ends the trace if the model catches an error that is otherwise its own to catch."""
         self.unknown: dict[tuple[str, str], str] = {}
         """By file and name, why a variable has no value after a tensor's test."""
+        self.on_operation: _Handler | None = None
+        """Gets the frame of each of Paddle's public functions of tensors, as it starts."""
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -87,6 +97,9 @@ class Calls:
             self.fail(error := StartAgain())
             raise error
 
+    def is_converted(self, code: CodeType) -> bool:
+        return code in self._conversions
+
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         if self._import:
             return None
@@ -112,7 +125,14 @@ class Calls:
         is_library = code.co_filename.startswith(ops.LIBRARY_FOLDERS)
         is_hook = code.co_name in ("__getattr__", "__setattr__")
         keeps = is_hook or code.co_filename.startswith(_KEEP_TENSORS)
+        if code.co_name in _OPERATIONS and is_paddles_maths(code.co_filename):
+            return self._enter_operation
         return _trace_arguments if is_library and not keeps else None
+
+    def _enter_operation(self, frame: FrameType) -> None:
+        if self.on_operation:
+            self.on_operation(frame)
+        _trace_arguments(frame)
 
     def _enter_users(self, frame: FrameType) -> Any:
         frame.f_trace_lines = self._on_line is not None
@@ -184,11 +204,14 @@ def convert_caller(depth: int = 1) -> FrameType | None:
     return frame
 
 
-def need_contents(what: str, advice: str) -> NoReturn:
+def need_contents(what: str, advice: str, *, is_number: bool = False) -> NoReturn:
     """For a method by which Python asks a traced value for what only a run can tell."""
     frame = convert_caller(depth=2)
     if frame and not has_source(frame.f_code):
         advice = "the function's source cannot be found, so put it into a file"
+    if is_number and is_tracing() and is_paddles_maths((code := asking_frame().f_code).co_filename):
+        current().convert(code)
+        what, advice = f"a number that Paddle's `{code.co_name}` needs", _TO_FIX
     raise TypeError(f"{what} is not known until the step runs; {advice}")
 
 

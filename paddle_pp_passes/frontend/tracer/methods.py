@@ -50,6 +50,7 @@ def patches() -> Iterator[Patch]:
         "is_sparse",
         lambda x: x.is_sparse_coo_tensor_type() or x.is_sparse_csr_tensor_type(),
     )
+    yield "paddle.base.variable_index", "deal_advanced_index", Around(_aligning_a_row)
     yield pir_core, "create_parameter", Around(_refusing_new_weights)
 
 
@@ -98,6 +99,16 @@ def _of_a_fixed_axis(split: Callable[..., Any], /, x: Value, axis: int, *count: 
     if (count[0] if count else x.shape[axis]) == FREE:
         raise NotImplementedError("it makes a list as long as a free axis; loop with `for`")
     return split(x, axis, *count)
+
+
+def _aligning_a_row(
+    move: Callable[..., Any], /, x: Value, indices: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """For `x[..., index] = row` Paddle moves the indexed axes to the front, but not the row's."""
+    moved, index, back, position, rank, row, *rest = move(x, indices, *args, **kwargs)
+    if row is not None and row.ndim == 1 and position and indices[x.ndim - 1] is not None:
+        row = row.unsqueeze(list(range(1, position + 1)))
+    return moved, index, back, position, rank, row, *rest
 
 
 def _constant(value: Any) -> Any:

@@ -40,7 +40,10 @@ _EXACT_IN_FLOAT32 = 2**24
 
 
 class Deferred:
-    """A number that Python computes before each step."""
+    """A number that is traced only where that is needed, such as one that each step is fed."""
+
+    value: Any
+    """What it counts as when two traces are compared."""
 
     @abc.abstractmethod
     def traced(self) -> Number: ...

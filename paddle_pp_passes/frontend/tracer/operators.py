@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import numpy as np
 import paddle
 
-from paddle_pp_passes.frontend.tracer import calls, numbers, scalars
-from paddle_pp_passes.frontend.tracer.callers import is_users, user_frame
+from paddle_pp_passes.frontend.tracer import calls, free_sizes, numbers, scalars
+from paddle_pp_passes.frontend.tracer.callers import is_paddles_maths, is_users, user_frame
 from paddle_pp_passes.frontend.tracer.state.heap import has_type
 from paddle_pp_passes.ir.values import FREE, Value
 from paddle_pp_passes.paddle_internals.patching import Around, Patch
@@ -31,10 +31,6 @@ _CAST_THEIR_NUMBER = (
 )
 _TO_TEST = "use it in an `if`, a `while` or a conditional expression, or use paddle.where"
 _TO_COMPUTE = "compute with Paddle's functions instead"
-# Paddle's functions that would take the -1 of a free size for the size.
-_COMPUTE_WITH_SIZES = frozenset(
-    {"_trapezoid", "cov", "kl_div", "npair_loss", "pdist", "tensor_split", "unflatten"}
-)
 
 
 def patches() -> Iterator[Patch]:
@@ -65,10 +61,15 @@ def patches() -> Iterator[Patch]:
 
 
 def _shape(value: Value) -> Any:
-    """Most of Paddle's own code expects -1 for a free size."""
     code = sys._getframe(2).f_code
-    is_traced = is_users(code.co_filename) or code.co_name in _COMPUTE_WITH_SIZES
-    return numbers.shape_of(value) if is_traced else _SHAPE.__get__(value)
+    if is_users(code.co_filename):
+        return numbers.shape_of(value)
+    sizes = _SHAPE.__get__(value)
+    if FREE not in sizes or not is_paddles_maths(code.co_filename) or not calls.is_tracing():
+        return sizes
+    if calls.current().is_converted(code):
+        return numbers.shape_of(value)
+    return free_sizes.shape_of(value, sizes)
 
 
 def _size(value: Value) -> Any:
@@ -92,12 +93,12 @@ def _get_item(value: Value, index: Any) -> Any:
             )
         if length != FREE and not -length <= index < length:
             raise IndexError(f"index {index} is out of range for {length} rows")
-    return _GET_ITEM(value, calls.traced(index))
+    return _GET_ITEM(value, calls.traced(free_sizes.in_index(index)))
 
 
 def _needing_contents(what: str, advice: str) -> Callable[..., NoReturn]:
-    def refuse(*_: object, **__: object) -> NoReturn:
-        calls.need_contents(what, advice)
+    def refuse(value: Value, *_: object, **__: object) -> NoReturn:
+        calls.need_contents(what, advice, is_number=has_type(value, numbers.Number))
 
     return refuse
 

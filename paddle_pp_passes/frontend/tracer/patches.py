@@ -14,6 +14,7 @@ from paddle_pp_passes.frontend.tracer import (
     buffers,
     call_stacks,
     calls,
+    free_sizes,
     identity,
     in_place,
     journal,
@@ -24,6 +25,7 @@ from paddle_pp_passes.frontend.tracer import (
     paddleformers,
     parameters,
     reshape,
+    result_types,
     scalars,
     size_arguments,
 )
@@ -56,6 +58,8 @@ def patched_tracer(extra: Iterable[Patch] = (), *, training: bool = True) -> Ite
         *scalars.patches(),
         *reshape.patches(),
         *size_arguments.patches(),
+        *free_sizes.patches(),
+        *result_types.patches(),
         *draws.patches(calls.is_tracing),
         *paddleformers.patches(),
         parameters.as_states(),
@@ -77,7 +81,7 @@ def patched_tracer(extra: Iterable[Patch] = (), *, training: bool = True) -> Ite
     functions = {
         id(getattr(owner, name)): (owner, name)
         for owner, name, _ in patches
-        if inspect.ismodule(owner) and callable(getattr(owner, name))
+        if inspect.ismodule(owner) and callable(getattr(owner, name, None))
     }
 
     def stand_in(item: Any) -> Any:

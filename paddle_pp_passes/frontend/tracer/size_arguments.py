@@ -18,7 +18,7 @@ from paddle_pp_passes.paddle_internals.private import _C_ops
 
 def patches() -> Iterator[Patch]:
     yield paddle.nn.functional, "nll_loss", Around(_with_four_axes)
-    yield paddle.nn.functional.loss, "reshape", Around(_to_another_values_shape)
+    yield paddle.fft, "_resize_fft_input", Around(_from_a_free_length)
     yield _C_ops, "pad", Around(_by_traced_amounts)
     yield paddle, "randperm", Around(_of_a_traced_length)
     for owner in (paddle.pir.Value, paddle):
@@ -71,6 +71,19 @@ def _by_traced_amounts(pad: Callable[..., Value], /, x: Value, amounts: Any, val
     return x
 
 
+def _from_a_free_length(
+    resize: Callable[..., Value], /, x: Value, lengths: Any, axes: Any
+) -> Value:
+    """Paddle either cuts or pads, and only a step can tell which."""
+    for length, axis in zip(lengths, axes, strict=True):
+        if x.shape[axis] == FREE:
+            sizes = list(numbers.shape_of(x))
+            sizes[axis] = length
+            x = paddle.concat([x, paddle.zeros(sizes, x.dtype)], axis)
+            x = paddle.index_select(x, paddle.to_tensor(list(range(length))), axis)
+    return resize(x, lengths, axes)
+
+
 def _with_four_axes(
     nll_loss: Callable[..., Value], /, input: Value, label: Value, *args: Any, **kwargs: Any
 ) -> Value:
@@ -79,14 +92,3 @@ def _with_four_axes(
         return nll_loss(input, label, *args, **kwargs)
     loss = nll_loss(input.flatten(2).unsqueeze(2), label.flatten(1).unsqueeze(1), *args, **kwargs)
     return loss.reshape(numbers.shape_of(label)) if loss.ndim else loss
-
-
-def _to_another_values_shape(
-    reshape: Callable[..., Value], /, x: Value, shape: Any, *args: Any, **kwargs: Any
-) -> Value:
-    """Class weights get the labels' shape, with a `-1` for each free axis. They have those too."""
-    is_free = [isinstance(size, int) and size == FREE for size in shape]
-    if 1 < sum(is_free) == x.shape.count(FREE):
-        own = filter(numbers.is_traced, numbers.shape_of(x))
-        shape = [next(own) if free else size for free, size in zip(is_free, shape, strict=True)]
-    return reshape(x, shape, *args, **kwargs)

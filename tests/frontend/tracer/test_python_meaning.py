@@ -303,6 +303,14 @@ def free_sizes_that_paddle_computes_with(m, h, x):
     return halves * divergence + 0.1 * (paddle.trapezoid(h, axis=0) + spread + pairs)
 
 
+@among(UNCHANGED)
+def free_sizes_that_paddle_passes_on(m, h, x):
+    spectrum = paddle.fft.rfft(h, 4, axis=0).real().mean(0)
+    spread = paddle.distribution.Dirichlet(h.T.exp()).entropy()
+    picked = h.take_along_axis(x[:1].argsort(1), 1) + paddle.take(h, paddle.arange(8) * 9, "wrap")
+    return picked + 0.1 * (spectrum + spread)
+
+
 @among(CONVERTED)
 def a_cache_beside_control_flow(m, h, x):
     if m.memory is None:

@@ -58,6 +58,9 @@ class Conversions:
         self._lowered.update(dict.fromkeys(functions, new))
         return bool(functions)
 
+    def __contains__(self, code: CodeType) -> bool:
+        return bool(self._tried) and code in self._tried
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         with ExitStack() as restore:
