@@ -29,7 +29,7 @@ _DEEPEST = 8
 _TEST_SAFELY = frozenset(
     {
         *("cdist", "chunk", "split", "unstack", "where", "where_"),
-        *("take_along_axis", "put_along_axis"),
+        *("take_along_axis", "put_along_axis", "addmm", "baddbmm", "_interpolate_wrapper"),
         *("paddle.base.variable_index", "paddle.nn.layer.rnn"),
         *("paddle.nn.functional.sdpa", "paddle.nn.functional.flash_attention"),
     }

@@ -21,6 +21,8 @@ def patches() -> Iterator[Patch]:
     yield paddle.fft, "_resize_fft_input", Around(_from_a_free_length)
     yield _C_ops, "pad", Around(_by_traced_amounts)
     yield paddle, "randperm", Around(_of_a_traced_length)
+    for owner in (paddle.pir.Value, paddle, paddle.tensor.math):
+        yield owner, "signbit", Around(_of_a_free_shape)
     for owner in (paddle.pir.Value, paddle):
         yield owner, "repeat_interleave", Around(_by_a_traced_count)
         yield owner, "triu", Around(functools.partial(_from_a_traced_diagonal, operator.ge))
@@ -33,6 +35,15 @@ def _of_a_traced_length(
     if not numbers.is_traced(n):
         return randperm(n, dtype, *args, **kwargs)
     return paddle.argsort(paddle.rand([n], "float64")).astype(dtype)
+
+
+def _of_a_free_shape(
+    signbit: Callable[..., Value], /, x: Value, *args: Any, **kwargs: Any
+) -> Value:
+    """Paddle makes a Python list with an item for each element."""
+    if FREE not in x.shape:
+        return signbit(x, *args, **kwargs)
+    return paddle.copysign(paddle.ones_like(x), x.detach()) < 0
 
 
 def _by_a_traced_count(repeat: Callable[..., Value], /, *args: Any, **kwargs: Any) -> Value:

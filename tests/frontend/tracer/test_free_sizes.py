@@ -79,6 +79,7 @@ CASES = {
     "baddbmm": lambda x, y: paddle.baddbmm(x, x @ y.mT, y),
     "atan2": lambda x, y: paddle.atan2(x, y),
     "copysign": lambda x, y: paddle.copysign(x, y - 0.5),
+    "signbit": lambda x, y: paddle.signbit(x - 0.5) | paddle.isneginf(y),
     "isin": lambda x, y: paddle.isin(labels(x), labels(y)[0, :2]),
     "isin, free set": lambda x, y: paddle.isin(paddle.arange(6), labels(y)),
     "lcm": lambda x, y: paddle.lcm(labels(x)[0], labels(y)[0]),
@@ -191,8 +192,7 @@ CASES = {
     ),
 }
 REFUSED = {
-    "`signbit`": lambda x, y: paddle.signbit(x),
-    "tensor_split": lambda x, y: paddle.tensor_split(x, [1, -2], axis=1)[2],
+    "Paddle's `_tensor_split_indices`": lambda x, y: paddle.tensor_split(x, [1, -2], axis=1)[2],
     "pool2d.*FreeSize": lambda x, y: F.adaptive_avg_pool2d(image(x), [None, 2]),
 }
 ARRAYS = list(np.random.default_rng(0).uniform(0.1, 0.9, (2, 3, 6, 4)))
