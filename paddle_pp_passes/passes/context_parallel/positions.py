@@ -194,6 +194,16 @@ class SequenceRanks(Ranks):
         outer, inner = (number_of(self.sizes, each) for each in (split.outer, split.inner))
         return paddle.expand(real.unsqueeze([0, 2]), [outer, -1, inner]).flatten()
 
+    def without_end(self, part: Value, split: Positions) -> Value:
+        """This rank's last real position stands in for those that the model has cut off.
+
+        They may hold what later ops cannot take, and 0 times infinity is no 0.
+        """
+        seen = paddle.cumsum(self.real_entries(split, "int64"), 0)
+        index = paddle.maximum(seen - 1, paddle.zeros_like(seen))
+        builder.reshape_type(index, (part.shape[split.axis],))
+        return _take(part, index, split.axis)
+
     def _joined_shape(self, part: Value, axis: int) -> list[int]:
         return [n * self.degree if at == axis and n > 0 else n for at, n in enumerate(part.shape)]
 

@@ -112,6 +112,8 @@ class SequenceRewriter(Rewriter):
             elif node.traits.family is Family.ATTENTION and isinstance(split, Positions):
                 own = self._ranks.indices[split.length].own
                 self._stand_in(node.results[0], for_own_queries(op, own), split)
+            elif isinstance(split, Positions) and _drops_floats(node, way):
+                op.operand(0).set_source(self._ranks.without_end(op.operand_source(0), split))
 
     def _padded(self, way: OpSplit) -> tuple[int, Positions] | None:
         """The slot and the split of an operand whose padding would go into a sum."""
@@ -140,12 +142,7 @@ class SequenceRewriter(Rewriter):
             return super()._local_sizes(node, way)
         if given and node.stem in ("reshape", "expand"):
             return {1: self._own_target(node, given, split)}
-        is_slice = node.stem == "slice" and isinstance(given, Positions) and not given.spare
-        if (
-            given
-            and is_slice
-            and named_axes(node.op, "axes", node.operands[0].ndim) == [given.axis]
-        ):
+        if _cuts_the_end(node, way):
             return {2: integers([_TO_THE_END])}  # What the model cuts off stays, as padding.
         return {}
 
@@ -260,6 +257,21 @@ class SequenceRewriter(Rewriter):
         real = self._ranks.real_entries(sorting.rows, dtype_name(addend.dtype))
         addend = addend * paddle.gather(real, sorting.node.results[1])
         return self._ranks.sum(paddle.index_add(zeros, experts, 0, addend))
+
+
+def _cuts_the_end(node: Node, way: OpSplit) -> bool:
+    given = way.operands[0]
+    if node.stem != "slice" or not isinstance(given, Positions) or given.spare:
+        return False
+    return named_axes(node.op, "axes", node.operands[0].ndim) == [given.axis]
+
+
+def _drops_floats(node: Node, way: OpSplit) -> bool:
+    return (
+        _cuts_the_end(node, way)
+        and way.operands[0] != way.results[0]
+        and is_float(node.operands[0])
+    )
 
 
 def _can_exchange(split: Split, wanted: Split) -> bool:

@@ -151,6 +151,18 @@ def test_padding_is_no_neighbour_at_distance_zero():
     train(language_problem(lambda: Mixer(shifted_apart, up=WIDTH), loss=path_length, length=7))
 
 
+def test_what_the_model_cuts_off_may_be_infinite():
+    def shifted(logits, labels):
+        is_last = paddle.arange(logits.shape[1]) == logits.shape[1] - 1
+        logits = logits + paddle.where(is_last, math.inf, 0.0).astype(logits.dtype).unsqueeze(1)
+        return F.cross_entropy(logits[:, :-1], labels[:, 1:]) + logits[:, :-1].square().mean()
+
+    def block():
+        return Mixer(lambda self, x: self.up(x), up=WIDTH)
+
+    assert not whole_in(train(language_problem(block, loss=shifted, length=7)))
+
+
 class Masked(nn.Layer):
     def __init__(self):
         super().__init__()
