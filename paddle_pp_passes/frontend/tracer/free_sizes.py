@@ -91,6 +91,9 @@ class FreeSize(numbers.Deferred):
         return self
 
 
+_HOLDERS = (FreeSize, list, tuple)
+
+
 def _arithmetic(name: str) -> Callable[[FreeSize, Any], Any]:
     return lambda size, other: getattr(size.traced(), name)(_traced(other))
 
@@ -135,10 +138,11 @@ def shape_of(x: Value, sizes: Sequence[int]) -> numbers.FreeShape:
     """`sizes` are those of its type."""
     calls.current().on_operation = _trace_arguments
     x = _CLONE(x)  # A write may rebind it.
-    return numbers.FreeShape(
-        FreeSize(functools.partial(_size_at, x, axis), (x, axis)) if size == FREE else size
-        for axis, size in enumerate(sizes)
-    )
+    shape = numbers.FreeShape(sizes)
+    for axis, size in enumerate(sizes):  # Each turn of a generator would call the trace hook.
+        if size == FREE:
+            shape[axis] = FreeSize(functools.partial(_size_at, x, axis), (x, axis))
+    return shape
 
 
 def _size_at(x: Value, axis: int) -> numbers.Number:
@@ -169,7 +173,7 @@ def _trace_arguments(frame: FrameType) -> None:
     """One of Paddle's operations gets the sizes as it would from the user."""
     arguments, code = frame.f_locals, frame.f_code
     for name, item in list(arguments.items()):
-        if name not in code.co_freevars and _holds_one(item):
+        if issubclass(type(item), _HOLDERS) and _holds_one(item) and name not in code.co_freevars:
             if name == "shape" and code.co_name in _IMPLIED:
                 item = _IMPLIED[code.co_name](arguments["x"], item)
             arguments[name] = _traced(item)
