@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,12 +44,15 @@ class StageActivations:
     """What would wait in host memory at no cost in time. `cost` and `levels` still count it."""
     reloading_bytes: float = 0.0
     """Of that, what is on its way back at any time."""
+    staying_bytes: float = math.inf
+    """What would stay on the device if the link had time to spare."""
 
     def offloaded_beside(self, saved_bytes: float) -> float:
         """The link takes other values in place of recomputed ones, as long as there are any."""
         kept = self.cost.f.left_bytes
         share = max(MOST_SHARE, self.offloaded_bytes / max(1.0, kept))
-        return min(self.offloaded_bytes, share * (kept - saved_bytes))
+        left = kept - saved_bytes
+        return min(self.offloaded_bytes, max(share * left, left - self.staying_bytes))
 
     @classmethod
     def of(

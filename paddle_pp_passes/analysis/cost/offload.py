@@ -29,7 +29,7 @@ from paddle_pp_passes.schedule.auto.workload import JobCost
 _MARGIN = 0.9
 # A value below this share of a typical one is not worth the ops that it would take.
 _LEAST_SHARE = 1 / 16
-# What a forward makes last has no time left to leave. Only for forecasts that see no ops.
+# What a forward makes last has no time left to leave. Only for forecasts.
 MOST_SHARE = 0.75
 
 
@@ -104,17 +104,21 @@ class HostQueues:
         line = self._lines[kind]
         return [line.ops[at] for at in dict.fromkeys(line.reads[value_id(trip.values[kind])])]
 
-    def choose(self, kept: Iterable[Mapping[Kind, Value]]) -> list[Trip]:
-        """The largest first, and of equals those that would wait longest."""
+    def possible(self, kept: Iterable[Mapping[Kind, Value]]) -> list[Trip]:
+        """If the link had time for all. The largest first, and of equals those that wait longest."""
         trips = [trip for values in kept if (trip := self._trip(values))]
         trips.sort(key=lambda trip: (-trip.nbytes, trip.leaves))
         totals = np.cumsum([trip.nbytes for trip in trips])
         typical = trips[int(np.searchsorted(totals, totals[-1] / 2))].nbytes if trips else 0
+        return [trip for trip in trips if trip.nbytes >= _LEAST_SHARE * typical]
+
+    def choose(self, possible: Iterable[Trip]) -> list[Trip]:
+        """In their order, those that the link still has time for."""
         # The link's idle time after each position of the forward, and before each of the others.
         idle = {kind: line.times.copy() for kind, line in self._lines.items()}
         idle[Kind.F] = idle[Kind.F][-1] - idle[Kind.F]
         chosen = []
-        for trip in (each for each in trips if each.nbytes >= _LEAST_SHARE * typical):
+        for trip in possible:
             spans = [idle[kind][position:] for kind, position in trip.needed.items()]
             spans.append(idle[Kind.F][: trip.leaves + 1])
             if all(span.min() >= trip.seconds for span in spans):

@@ -44,6 +44,14 @@ class StageFigures(NamedTuple):
     feed_bytes: int
 
 
+class Trips(NamedTuple):
+    """Of a stage's activations to the host."""
+
+    possible: list[Trip]
+    chosen: list[Trip]
+    """Those that cost no time."""
+
+
 def stage_costs(unit: Unit) -> Costs:
     """The times and activation sizes of each stage's jobs."""
     return workload_of(unit, StageProfiler(unit).all_figures(), 1).costs
@@ -178,7 +186,7 @@ class StageProfiler:
             )
             for kind in self._kinds(stage)
         }
-        trips = self.trips(stage) if self._offloads else []
+        trips = self.trips(stage).chosen if self._offloads else []
         jobs = {kind: relieved(job, kind, trips) for kind, job in jobs.items()}
         costs = StageCost(jobs[F], jobs.get(I, jobs[B]), jobs.get(W, JobCost()), jobs[B])
         received = self._received(stage, F)
@@ -195,13 +203,13 @@ class StageProfiler:
     def _kinds(self, stage: int) -> Sequence[Kind]:
         return list(_LATER) if self._ops[stage, W] else (F, B)
 
-    def trips(self, stage: int) -> list[Trip]:
-        """The activations that it can offload at no cost."""
+    def trips(self, stage: int) -> Trips:
         kinds = self._kinds(stage)
         taken = {k: v for k, v in self._taken[stage, F].items() if k in self._read[stage, F]}
         made = {k: v for k, v in self._published[stage, F].items() if k not in self._sent}
         queues = HostQueues(self.model, {kind: self._ops[stage, kind] for kind in kinds})
-        return queues.choose(dict.fromkeys(kinds, value) for value in (taken | made).values())
+        possible = queues.possible(dict.fromkeys(kinds, v) for v in (taken | made).values())
+        return Trips(possible, queues.choose(possible))
 
     def _nbytes(self, values: Collection[Value]) -> int:
         return sum(size_in_bytes(value, self.model.largest_shape_of) for value in values)

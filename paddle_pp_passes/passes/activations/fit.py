@@ -11,8 +11,8 @@ from paddle_pp_passes.analysis.activations.frontier import StageActivations
 from paddle_pp_passes.analysis.activations.rank import StagePick
 from paddle_pp_passes.analysis.activations.reading import RegionOps, StageOps, read_stages
 from paddle_pp_passes.analysis.activations.region import ways_of
-from paddle_pp_passes.analysis.cost.offload import Trip, relieved
-from paddle_pp_passes.analysis.cost.stage_costs import StageProfiler
+from paddle_pp_passes.analysis.cost.offload import relieved
+from paddle_pp_passes.analysis.cost.stage_costs import StageProfiler, Trips
 from paddle_pp_passes.ir import builder, ops
 from paddle_pp_passes.ir.distributed import collectives, streams
 from paddle_pp_passes.ir.facts import Result
@@ -121,9 +121,14 @@ class FitActivations(FitSchedule):
             self.adopt(unit, fitted.schedule)
 
 
-def _offloading(stage: StageActivations, trips: Sequence[Trip]) -> StageActivations:
-    reloading = relieved(stage.cost.b, Kind.B, trips).peak_bytes - stage.cost.b.peak_bytes
-    return replace(stage, offloaded_bytes=sum(t.most for t in trips), reloading_bytes=reloading)
+def _offloading(stage: StageActivations, trips: Trips) -> StageActivations:
+    reloading = relieved(stage.cost.b, Kind.B, trips.chosen).peak_bytes - stage.cost.b.peak_bytes
+    movable, offloaded = (sum(trip.most for trip in own) for own in trips)
+    # What the forward makes last, and the backward needs first, has no time for the way.
+    staying = stage.cost.f.left_bytes - movable + 2 * reloading
+    return replace(
+        stage, offloaded_bytes=offloaded, reloading_bytes=reloading, staying_bytes=staying
+    )
 
 
 def _compute_jobs(schedule: Schedule) -> Schedule:

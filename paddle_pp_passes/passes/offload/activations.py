@@ -62,7 +62,7 @@ class _Stage:
         kept = _kept(jobs, on_host.union(*others))
         self._variables = {value_id(values[Kind.F]): name for name, values in kept.items()}
         self._queues = HostQueues(model, {k: ops.ops_of(each.program) for k, each in jobs.items()})
-        self._trips = self._queues.choose(kept.values())
+        self._trips = self._queues.choose(self._queues.possible(kept.values()))
         self.buffers: dict[str, HostBuffer] = {}
         for trip in self._trips:
             value, variable = trip.values[Kind.F], self._variable(trip)

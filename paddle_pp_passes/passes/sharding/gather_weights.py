@@ -68,9 +68,11 @@ class GatherWeights(Pass):
         room = unit.sharding.room[labels.stage_of(all_ops[0])]
         # To hold a bucket for a later op saves a gather, but may leave no room to gather ahead.
         ahead = unit.sharding.typical_bytes if self.gather_policy == "prefetch" else 0
+        sizes = [{flat: flat.type.nbytes for flat in flats_needed(own)} for _, own in readers]
+        many, few = (choose_loads(sizes, held) for held in (room, room - ahead))
         options = []
-        for held in dict.fromkeys((room, room - ahead)):
-            graph, meanings = _graph(unit, model, subprogram, readers, held)
+        for loads, served in [many] if many == few else [many, few]:
+            graph, meanings = _graph(unit, model, subprogram, readers, loads, served)
             order = order_ops(graph, self.gather_policy, room)
             options.append(
                 (graph.simulate(order), [(n, meanings[n]) for n in order if n in meanings])
@@ -98,15 +100,11 @@ def _graph(
     model: CostModel,
     subprogram: SubProgram,
     readers: list[tuple[Operation, list[Read]]],
-    held: int,
+    loads: list[FlatBucket],
+    served: list[dict[FlatBucket, int]],
 ) -> tuple[OpGraph, dict[int, FlatBucket | _Reader]]:
-    """The scheduler's graph of the job, and the gather or op that each node stands for.
-
-    Up to `held` bytes stay gathered from one reader to the next.
-    """
+    """The scheduler's graph of the job, and the gather or op that each node stands for."""
     graph = GraphBuilder(subprogram, unit.buffer_of)
-    sizes = [{flat: flat.type.nbytes for flat in flats_needed(reads)} for _, reads in readers]
-    loads, served = choose_loads(sizes, held)
     nodes = []
     for flat in loads:
         replicas, nbytes = unit.rings.gather(flat.bucket.group).groups[0], flat.type.nbytes
