@@ -11,7 +11,7 @@ from paddle_pp_passes.schedule.actions import RECEIVES, SENDS, Action
 from paddle_pp_passes.schedule.lowering import other_end
 
 Queue = str | int | None
-"""What runs its work in order: a stream by its name, a ring by its id, or None for compute."""
+"""What runs its work in order: a stream or links by name, a ring by its id, or None: compute."""
 
 
 class Duration(NamedTuple):

@@ -167,10 +167,10 @@ def _duration(program: Program, model: CostModel) -> Duration:
         time = time_of(streams.stream(op) if has_streams else None)
         for event in streams.awaited_events(op):
             time.wait_for(events[event])
-        # Calls among the same ranks run one at a time, whatever their streams.
         is_call = has_streams and name in collectives.COLLECTIVES
-        if ring := time_of(model.links_of(op)) if is_call else None:
-            time.wait_for(ring.delays())
+        shared = list(map(time_of, model.queues_of(op))) if is_call else ()
+        for queue in shared:
+            time.wait_for(queue.delays())
         if name not in ops.SOURCES and not streams.only_orders(op):
             runs = labels.runs(op)
             seconds = model.seconds(op) * runs
@@ -184,8 +184,8 @@ def _duration(program: Program, model: CostModel) -> Duration:
                 compute.more += seconds * model.held_share(op)
         if host and (name == streams.DOWNLOAD or name in streams.SYNCS):
             host.wait_for(time)
-        if ring:
-            ring.wait_for(time.delays())
+        for queue in shared:
+            queue.wait_for(time.delays())
         if recorded := streams.recorded_event(op):
             events[recorded] = time.delays()
     delays = {(q, earlier): t for q, time in times.items() for earlier, t in time.delays().items()}

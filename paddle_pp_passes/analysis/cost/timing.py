@@ -191,10 +191,14 @@ class CostModel:
     def _share_of_device(self, channels: int) -> float:
         return min(0.5, channels / (self.hardware.multiprocessors or math.inf))
 
-    def links_of(self, op: Operation) -> int:
-        """A collective's ring, or an earlier one of the same ranks, whose links it shares."""
-        own, group = collectives.ring_id(op), self._groups.get(collectives.ring_id(op))
-        return next((ring for ring, other in self._groups.items() if other == group), own)
+    def queues_of(self, op: Operation) -> list[int | str]:
+        """A ring runs one call at a time. The replicas' rings also share their ranks' links.
+
+        An exchange is short, and passes beside those.
+        """
+        ring, group = collectives.ring_id(op), self._group_of(op)
+        is_short = labels.has_mark(op, labels.Mark.EXCHANGE)
+        return [ring] if is_short else [ring, f"links to {group[-1]} of {len(group)}"]
 
     def _group_of(self, op: Operation) -> Sequence[int]:
         # The rings of an imported program are Paddle's own.
