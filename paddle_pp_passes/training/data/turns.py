@@ -100,7 +100,7 @@ def find_turn(
         with contextlib.suppress(DataError):
             if index and (at := position(index - 1)) <= own:
                 prompt, gap = parted(messages[:index], index - 1, True)[1], text[at:own]
-                shared = _shared(prompt, gap)
+                shared = max(_shared(prompt, gap), _spelt_out(prompt, gap))
                 if shared < len(prompt) - len(habits.prompt):  # that message ends otherwise too
                     later = (word.start() for word in _WORDS.finditer(gap))
                     size, place = max((_shared(habits.prompt, gap[n:]), -n) for n in later)
@@ -144,6 +144,15 @@ def _marked(message: Message) -> Message:
         last = with_function(calls[-1], name=function(calls[-1])["name"] + MARK)
         return message | {"tool_calls": [*calls[:-1], last]}
     return message | {"content": with_mark(message["content"], MARK)}
+
+
+def _spelt_out(prompt: str, text: str) -> int:
+    """Where `prompt` ends, if `text` starts with it but for a template's own indentation."""
+    words = [word for word in _WORDS.findall(prompt) if word.strip()]
+    found = re.match("".join(rf"\s*{re.escape(word)}" for word in words) + r"(?<!\w(?=\w))", text)
+    return (
+        found.end() + _shared(prompt[len(prompt.rstrip()) :], text[found.end() :]) if found else 0
+    )
 
 
 def _shared(one: str, other: str) -> int:

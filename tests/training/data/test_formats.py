@@ -191,6 +191,12 @@ def test_a_header_that_a_template_always_adds_is_not_learned(turn, header):
     assert found[:-1] == expected + header[:-1]
 
 
+def test_a_header_is_not_learned_where_the_prompt_is_indented_otherwise():
+    indented = "{% for m in messages %}  " + TURN + "{% endfor %}" + PROMPT
+    (found,) = shown([{"messages": CHAT[:2]}], indented)
+    assert found == f"  <user>{TEXTS[0]}|  <assistant>«{TEXTS[1]}|»"
+
+
 def test_a_template_that_moves_the_tools_and_insists_on_its_order():
     """As Mistral's does."""
     template = (
