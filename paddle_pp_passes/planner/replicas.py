@@ -136,7 +136,9 @@ class ReplicaCosts:
         passes = _GRADIENT_PASSES * gradients / self._model.bytes_per_second
         # Each job waits for its first gather.
         alone = min(1.0, self._largest_share + chunks * self._bucket_bytes / max(1.0, gradients))
-        waits = self._outline.scatters[Kind.W if is_split else Kind.B].waits(scatter, backward)
+        # The gathers take their turns on the same links.
+        scatters = self._outline.scatters[Kind.W if is_split else Kind.B]
+        waits = scatters.waits(gather + scatter, backward)
         return (
             self._exposed(gather, forward, alone * gather),
             self._exposed(gather + scatter, backward, waits + alone * gather) + passes,

@@ -105,7 +105,7 @@ class HostQueues:
         return [line.ops[at] for at in dict.fromkeys(line.reads[value_id(trip.values[kind])])]
 
     def possible(self, kept: Iterable[Mapping[Kind, Value]]) -> list[Trip]:
-        """If the link had time for all. The largest first, and of equals those that wait longest."""
+        """Were the link free. The largest first, and of equals those that would wait longest."""
         trips = [trip for values in kept if (trip := self._trip(values))]
         trips.sort(key=lambda trip: (-trip.nbytes, trip.leaves))
         totals = np.cumsum([trip.nbytes for trip in trips])
