@@ -16,7 +16,7 @@ from paddle_pp_passes.locks import file_lock
 # Less is tokenized in about a second, and is kept only where that is asked for.
 LEAST_CACHED_BYTES = 2**20
 # Raise it when the same files and settings would give other tokens.
-_VERSION = 3
+_VERSION = 4
 _LISTING = "listing"
 
 
