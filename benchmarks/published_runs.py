@@ -41,8 +41,6 @@ class Goal(NamedTuple):
 GOALS = {
     "llama-8b": Goal(seconds=12.0),
     "llama-70b": Goal(seconds=13.3),
-    "llama-405b": Goal(),
-    "meta-8192": Goal(),
     "meta-128k": Goal(bubble=0.15),
     "qwen3-30b": Goal(72, 18),
     "qwen3-235b": Goal(72, 15.5),
@@ -170,9 +168,9 @@ def predict(run: Run) -> bool:
 
 
 def plan(run: Run) -> bool:
-    if (goal := GOALS.get(run.name)) is None:
+    if run.name not in GOALS and run.group not in ("dense", "held-out"):
         return True
-    job, started = run.job(), time.process_time()
+    goal, job, started = GOALS.get(run.name, Goal()), run.job(), time.process_time()
     best = rank_layouts(job, job.pipeline_options().world_size, goal.limit_gib * GIB).candidates[0]
     wait, (memory, step, *_) = time.process_time() - started, best.estimate
     own = estimate_config(run.in_own_layout()).step.seconds

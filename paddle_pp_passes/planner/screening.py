@@ -21,8 +21,8 @@ from paddle_pp_passes.schedule.stages import MAX_FORWARDS, MAX_STAGES
 _PREMIUM = 0.001
 # Forecasts also flatter a long pipeline, which is slow to compile.
 _STAGES_PER_MEANS = 3
-# With more, it can take minutes to choose the recomputation and the schedule together.
-_MANY_STAGES = 32
+# With more of both, it can take minutes to choose the recomputation and the schedule together.
+_MANY_STAGES, _MANY_MICROBATCHES = 32, 16
 # With less than this share of its room to spare, a layout gets the means to need less.
 _DOUBT = 0.05
 _MOST_SHARDING_DEGREES = 6
@@ -39,13 +39,15 @@ class Forecast(NamedTuple):
     """For its tensors."""
     held: float = 1.0
     """The micro-batches that the fullest rank has in flight."""
+    microbatches: int = 1
 
     @property
     def score(self) -> tuple[float, float]:
         layout = self.layout
         means: float = layout.chunks + layout.sharding_stage**2 + 2 * len(layout.offload)
         stages = layout.pp_degree * layout.chunks
-        means += stages / _STAGES_PER_MEANS + max(0, stages - _MANY_STAGES) * 2 * layout.recompute
+        is_slow = layout.recompute and self.microbatches > _MANY_MICROBATCHES
+        means += stages / _STAGES_PER_MEANS + max(0, stages - _MANY_STAGES) * 2 * is_slow
         return self.seconds * (1 + _PREMIUM * means), self.excess_bytes
 
 
@@ -176,7 +178,8 @@ class _Rank:
             offload=offload + self._layout.offload,
         )
         beside = self.replicas.per_step(own.f, own.b, self._microbatches, chunks)
-        return Forecast(layout, float(seconds + beside), float(excess), self._limit, held)
+        seconds, excess = float(seconds + beside), float(excess)
+        return Forecast(layout, seconds, excess, self._limit, held, self._microbatches)
 
 
 class _Pipeline:
