@@ -1,67 +1,68 @@
 """Replaying one rank's plan with a vector clock per stream.
 
 Only named events and syncs count as order. What Paddle's stream analyzer would add does not.
+A program is replayed once, with clocks relative to its start. Each job then checks only what
+depends on the jobs before it.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import permutations
+from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from paddle_pp_passes.analysis.verify.accesses import Buffer, Mode, Persistence, TrackedOp
 from paddle_pp_passes.analysis.verify.rendezvous import Call
+from paddle_pp_passes.analysis.verify.stretches import COMPUTE, Rendezvous, Stretch, Stretches
 from paddle_pp_passes.errors import VerificationError
 from paddle_pp_passes.ir import ops
-from paddle_pp_passes.ir.distributed import streams
 from paddle_pp_passes.ir.step.plan import Job, RankPlan
 from paddle_pp_passes.ir.step.slots import Slots
 
-_COMPUTE = 0
-_Clock = list[int]
+_Clock = Sequence[int]
 """For each stream, the last tick whose work is known to be done."""
 
 
-class Rendezvous(NamedTuple):
-    """What a communication op must agree on with its peers; the fixed part of a `Call`."""
+class _Relative(NamedTuple):
+    """A clock within a job, whatever came before that."""
 
-    ring: str
-    members: Sequence[int]
-    op: str
-    payload: str
+    numbers: tuple[int, ...]
+    """For each stream, the last of the job's own stretches that is done, or 0."""
+    follows: frozenset[int]
+    """The clocks whose readings at the job's start it has taken in."""
+
+    def after(self, other: _Relative) -> _Relative:
+        return _Relative(tuple(map(max, self.numbers, other.numbers)), self.follows | other.follows)
+
+    def having_run(self, stretch: Stretch) -> _Relative:
+        before, after = self.numbers[: stretch.stream], self.numbers[stretch.stream + 1 :]
+        return _Relative((*before, stretch.number, *after), self.follows)
+
+    def at(self, start: int, clocks: Sequence[_Clock]) -> _Clock:
+        first, *others = map(clocks.__getitem__, self.follows)
+        clock = list(map(max, first, *others) if others else first)
+        for stream, number in enumerate(self.numbers):
+            if number:
+                clock[stream] = start + number
+        return clock
 
 
-@dataclass(eq=False)
-class _Stretch:
-    """Neighbouring ops of one stream, with no event between them."""
+class _Check(NamedTuple):
+    """A conflict that only an earlier job can have put in order."""
 
-    index: int
-    stream: int
-    first: TrackedOp
-    waits: tuple[str, ...]
-    record: str | None
-    rendezvous: Rendezvous | None
-    syncs: bool
-    drains: bool
-    downloads: bool
-    """The host waits for it, and launches nothing meanwhile."""
-    accesses: dict[Buffer, tuple[Mode, TrackedOp]] = field(default_factory=dict)
-    # Other streams' stretches that it conflicts with: in any job, in its scope, and in its slot.
-    conflicts: dict[_Stretch, Buffer] = field(default_factory=dict)
-    scope_conflicts: dict[_Stretch, Buffer] = field(default_factory=dict)
-    slot_conflicts: dict[_Stretch, Buffer] = field(default_factory=dict)
+    stretch: Stretch
+    conflict: Stretch
+    buffer: Buffer
+    follows: frozenset[int]
 
-    def conflicts_for(self, lifetime: Persistence) -> dict[_Stretch, Buffer]:
-        if lifetime is Persistence.SLOT:
-            return self.slot_conflicts
-        return self.conflicts if lifetime is Persistence.STATE else self.scope_conflicts
 
-    @property
-    def blocks(self) -> bool:
-        return bool(self.rendezvous or self.syncs or self.drains or self.downloads)
+class _Replayed(NamedTuple):
+    checks: list[_Check]
+    calls: list[tuple[Stretch, Rendezvous, _Relative]]
+    ends: dict[int, _Relative]
+    """The clocks that it changes."""
 
 
 class StreamOrder:
@@ -71,113 +72,91 @@ class StreamOrder:
     is full. That can only add deadlocks, and it counts for nothing against races.
     """
 
-    def __init__(
-        self,
-        rank: int,
-        plan: RankPlan,
-        tracked_ops: Mapping[str, Sequence[TrackedOp]],
-        rendezvous_of: Callable[[TrackedOp], Rendezvous | None],
-    ) -> None:
-        self._rank, self._jobs = rank, plan.jobs
-        self._rendezvous_of = rendezvous_of
-        self._streams: dict[str | None, int] = {None: _COMPUTE}
-        self._all: list[_Stretch] = []
-        self._recorders: dict[tuple[str, str], TrackedOp] = {}
-        self._stretches = {name: self._summarise(own) for name, own in tracked_ops.items()}
-        _find_conflicts(self._all)
-
+    def __init__(self, rank: int, plan: RankPlan, stretches: Stretches) -> None:
+        self._rank, self._jobs, self._stretches = rank, plan.jobs, stretches.by_program
         self.calls: list[Call] = []
-        self._clocks = [[0] * len(self._streams) for _ in self._streams]
-        self._drained = [0] * len(self._streams)
-        self._tick = 0
-        self._ticks = [0] * len(self._all)
-        self._job_ends: list[int] = []
-        scopes: dict[int, dict[_Stretch, int]] = defaultdict(dict)
-        slots: dict[int | None, dict[_Stretch, int]] = defaultdict(dict)
+        # After the streams' clocks comes the host's, with what it has waited for.
+        self._host = count = len(stretches.streams)
+        self._clocks: list[_Clock] = [[0] * count] * (count + 1)
+        self._job_ends = [0]
+        replayed: dict[str, _Replayed] = {}
+        # The tick before each program's last run: of all, in each scope, and in each slot.
+        starts: dict[str, int] = {}
+        scopes: dict[int, dict[str, int]] = defaultdict(dict)
+        slots: dict[int | None, dict[str, int]] = defaultdict(dict)
         slot_of = Slots(plan).of
         for job in plan.jobs:
-            self._run(job, scopes[job.scope], slots[slot_of.get((job.stage, job.scope))])
-            self._job_ends.append(self._tick)
-        self._check_states_are_done()
+            if job.program not in replayed:
+                replayed[job.program] = self._replay(job)
+            sharers = {
+                Persistence.STATE: starts,
+                Persistence.MICROBATCH: scopes[job.scope],
+                Persistence.SLOT: slots[slot_of.get((job.stage, job.scope))],
+            }
+            self._run(job, replayed[job.program], sharers)
+        self._check_states_are_done(starts)
 
-    def _summarise(self, tracked_ops: Sequence[TrackedOp]) -> list[_Stretch]:
-        stretches: list[_Stretch] = []
-        is_open = False
-        for tracked in tracked_ops:
-            if not (is_open and tracked.only_computes and stretches[-1].stream == _COMPUTE):
-                new = self._stretch_from(tracked)
-                if is_open and new.stream == stretches[-1].stream and not (new.waits or new.blocks):
-                    stretches[-1].record = new.record
-                else:
-                    stretches.append(new)
-                    self._all.append(new)
-            stretch = stretches[-1]
-            for buffer, mode in tracked.accesses.items():
-                if buffer not in stretch.accesses or mode > stretch.accesses[buffer][0]:
-                    stretch.accesses[buffer] = mode, tracked
-            is_open = not (stretch.blocks or stretch.record)
-        return stretches
-
-    def _stretch_from(self, tracked: TrackedOp) -> _Stretch:
-        op, event = tracked.op, streams.recorded_event(tracked.op)
-        if event and self._recorders.setdefault((tracked.program, event), tracked) is not tracked:
-            raise VerificationError(f"on rank {self._rank}, two ops record the event {event}")
-        return _Stretch(
-            index=len(self._all),
-            stream=self._streams.setdefault(tracked.stream, len(self._streams)),
-            first=tracked,
-            waits=streams.awaited_events(op),
-            record=event,
-            rendezvous=self._rendezvous_of(tracked),
-            syncs=op.name() in streams.SYNCS,
-            drains=tracked.drains,
-            downloads=op.name() == streams.DOWNLOAD,
-        )
-
-    def _run(
-        self, job: Job, scope_ticks: dict[_Stretch, int], slot_ticks: dict[_Stretch, int]
-    ) -> None:
-        clocks, ticks = self._clocks, self._ticks
+    def _replay(self, job: Job) -> _Replayed:
+        count = self._host
+        initial = [_Relative((0,) * count, frozenset({each})) for each in range(count + 1)]
+        clocks, found = initial.copy(), _Replayed([], [], {})
         # Each sub-program has its own executor, and so its own events.
-        own_events: dict[str, _Clock] = {}
+        events: dict[str, _Relative] = {}
+        checked: dict[tuple[object, ...], int] = defaultdict(int)
         for stretch in self._stretches[job.program]:
             clock = clocks[stretch.stream]
             for event in stretch.waits:
-                recorded = own_events.get(event)
-                if recorded is None:
+                if event not in events:
                     raise self._unknown_event(job, stretch, event)
-                clock[:] = map(max, clock, recorded)
-            for conflict in stretch.conflicts:
-                if ticks[conflict.index] > clock[conflict.stream]:
-                    raise self._race(job, stretch, conflict, ticks[conflict.index])
-            for conflict in stretch.scope_conflicts:
-                if scope_ticks.get(conflict, 0) > clock[conflict.stream]:
-                    raise self._race(job, stretch, conflict, scope_ticks[conflict])
-            for conflict in stretch.slot_conflicts:
-                if slot_ticks.get(conflict, 0) > clock[conflict.stream]:
-                    raise self._race(job, stretch, conflict, slot_ticks[conflict])
-            self._tick = tick = self._tick + 1
-            if stretch.slot_conflicts:
-                slot_ticks[stretch] = tick
+                clock = clock.after(events[event])
+            for (conflict, lifetime), buffer in stretch.conflicts.items():
+                done, check = clock.numbers[conflict.stream], (stretch, conflict, buffer)
+                if conflict.precedes(stretch) and done < conflict.number:
+                    raise self._race(job, *check, job)
+                # A stream runs in order: a wait for this job's work, or for a later stretch of
+                # the other job, covers the conflict.
+                key = stretch.stream, conflict.program, conflict.stream, lifetime
+                if not done and conflict.number > checked[key]:
+                    checked[key] = conflict.number
+                    found.checks.append(_Check(*check, clock.follows))
             if stretch.rendezvous:
-                needs = list(map(max, clock, clocks[_COMPUTE], self._drained))
-                where = str(job), job.microbatch, stretch.stream, tick
-                self.calls.append(Call(*stretch.rendezvous, *where, needs))
-            clock[stretch.stream] = ticks[stretch.index] = scope_ticks[stretch] = tick
+                needs = clock.after(clocks[COMPUTE]).after(clocks[self._host])
+                found.calls.append((stretch, stretch.rendezvous, needs))
+            clock = clocks[stretch.stream] = clock.having_run(stretch)
             if stretch.record:
-                own_events[stretch.record] = clock.copy()
+                events[stretch.record] = clock
             if stretch.syncs:
-                for other in clocks:
-                    other[:] = map(max, other, clock)
+                clocks[:count] = [other.after(clock) for other in clocks[:count]]
             if stretch.drains:
-                self._drained = [tick] * len(clocks)
+                clocks[self._host] = clocks[self._host]._replace(numbers=(stretch.number,) * count)
             elif stretch.downloads:
-                self._drained = list(map(max, self._drained, clock))
+                clocks[self._host] = clocks[self._host].after(clock)
+        found.ends.update((n, clock) for n, clock in enumerate(clocks) if clock != initial[n])
+        return found
 
-    def _check_states_are_done(self) -> None:
-        for stretch in self._all:
-            tick = self._ticks[stretch.index]
-            if tick > self._clocks[_COMPUTE][stretch.stream]:
+    def _run(
+        self, job: Job, replayed: _Replayed, sharers: dict[Persistence, dict[str, int]]
+    ) -> None:
+        clocks, start = self._clocks, self._job_ends[-1]
+        for stretch, conflict, buffer, follows in replayed.checks:
+            if (earlier := sharers[buffer.lifetime].get(conflict.program)) is not None:
+                tick = earlier + conflict.number
+                if all(clocks[each][conflict.stream] < tick for each in follows):
+                    raise self._race(job, stretch, conflict, buffer, self._job_at(tick))
+        for stretch, rendezvous, needs in replayed.calls:
+            where = str(job), job.microbatch, stretch.stream, start + stretch.number
+            self.calls.append(Call(*rendezvous, *where, needs.at(start, clocks)))
+        self._clocks = clocks.copy()
+        for index, end in replayed.ends.items():
+            self._clocks[index] = end.at(start, clocks)
+        for starts in sharers.values():
+            starts[job.program] = start
+        self._job_ends.append(start + len(self._stretches[job.program]))
+
+    def _check_states_are_done(self, starts: dict[str, int]) -> None:
+        for stretch in chain(*(self._stretches[program] for program in starts)):
+            tick = starts[stretch.program] + stretch.number
+            if tick > self._clocks[COMPUTE][stretch.stream]:
                 for buffer, (_, tracked) in stretch.accesses.items():
                     if buffer.lifetime >= Persistence.SLOT:
                         raise VerificationError(
@@ -186,49 +165,27 @@ class StreamOrder:
                         )
 
     def _job_at(self, tick: int) -> Job:
-        return self._jobs[bisect_left(self._job_ends, tick)]
+        return self._jobs[bisect_left(self._job_ends, tick) - 1]
 
-    def _unknown_event(self, job: Job, stretch: _Stretch, event: str) -> VerificationError:
+    def _unknown_event(self, job: Job, stretch: Stretch, event: str) -> VerificationError:
         return VerificationError(
             f"on rank {self._rank}, {_describe(stretch.first, job)} waits for the event {event}, "
             "which no earlier op of that job records"
         )
 
     def _race(
-        self, job: Job, stretch: _Stretch, conflict: _Stretch, tick: int
+        self, job: Job, stretch: Stretch, conflict: Stretch, buffer: Buffer, earlier_job: Job
     ) -> VerificationError:
-        buffer = (stretch.conflicts | stretch.scope_conflicts | stretch.slot_conflicts)[conflict]
-        (mode, tracked), (earlier_mode, earlier) = (
-            stretch.accesses[buffer],
-            conflict.accesses[buffer],
-        )
+        mode, tracked = stretch.accesses[buffer]
+        earlier_mode, earlier = conflict.accesses[buffer]
         name = "a temporary" if buffer.lifetime is Persistence.JOB else buffer.name
         verb = "overwrites" if mode is Mode.WRITE else "reads"
         verb = "may free" if mode is earlier_mode is Mode.USE else verb
         return VerificationError(
             f"on rank {self._rank}, {_describe(tracked, job)} {verb} {name}, and no event "
-            f"orders it after {_describe(earlier, self._job_at(tick))}"
+            f"orders it after {_describe(earlier, earlier_job)}"
         )
 
 
 def _describe(tracked: TrackedOp, job: Job) -> str:
     return f"{ops.describe(tracked.op)} in job {job} on {tracked.stream or 'the compute stream'}"
-
-
-def _find_conflicts(stretches: Sequence[_Stretch]) -> None:
-    users: dict[Buffer, dict[int, list[_Stretch]]] = defaultdict(lambda: defaultdict(list))
-    for stretch in stretches:
-        for buffer in stretch.accesses:
-            users[buffer][stretch.stream].append(stretch)
-    for buffer, by_stream in users.items():
-        for own, others in permutations(by_stream.values(), 2):
-            for stretch, conflict in (
-                (stretch, conflict) for stretch in own for conflict in others
-            ):
-                # Each run of a program has its own temporaries.
-                may_precede = (
-                    buffer.lifetime is not Persistence.JOB or conflict.index < stretch.index
-                )
-                mode, other_mode = stretch.accesses[buffer][0], conflict.accesses[buffer][0]
-                if may_precede and mode.conflicts_with(other_mode):
-                    stretch.conflicts_for(buffer.lifetime)[conflict] = buffer

@@ -11,8 +11,9 @@ from paddle_pp_passes.analysis.places import Places
 from paddle_pp_passes.analysis.verify.accesses import TrackedOp, tracked_ops_of
 from paddle_pp_passes.analysis.verify.limits import OPEN_LIMITS, OpenLimits
 from paddle_pp_passes.analysis.verify.operands import check_operands
-from paddle_pp_passes.analysis.verify.races import Rendezvous, StreamOrder
+from paddle_pp_passes.analysis.verify.races import StreamOrder
 from paddle_pp_passes.analysis.verify.rendezvous import Call, check_rendezvous
+from paddle_pp_passes.analysis.verify.stretches import Rendezvous, Stretches
 from paddle_pp_passes.analysis.verify.turns import check_replicas, check_turns
 from paddle_pp_passes.errors import VerificationError
 from paddle_pp_passes.ir import ops
@@ -100,7 +101,7 @@ def trace_of(unit: Unit, pipeline_rank: int, known: Collection[int] | None = Non
                     return Rendezvous(name, members, ops.short_name(op), payload)
         return None
 
-    return StreamOrder(rank, plan, tracked_ops, rendezvous_of).calls
+    return StreamOrder(rank, plan, Stretches(rank, tracked_ops, rendezvous_of)).calls
 
 
 def _payload(op: Operation, keys: Mapping[ValueId, str]) -> str:
