@@ -9,12 +9,13 @@ import pytest
 from paddle_pp_passes.compiler.estimate import estimate_step
 from paddle_pp_passes.errors import MemoryLimitError
 from paddle_pp_passes.planner.forecaster import Forecaster
-from paddle_pp_passes.planner.layout import Division, Space
+from paddle_pp_passes.planner.layout import Division, Layout, Space
 from paddle_pp_passes.planner.profile import Deepening
 from paddle_pp_passes.planner.profiler import Profiler
 from paddle_pp_passes.planner.room import Room
 from paddle_pp_passes.planner.sample import Sample
 from paddle_pp_passes.planner.scatters import Scatters
+from paddle_pp_passes.planner.screening import Forecast
 from paddle_pp_passes.planner.search import rank_layouts
 from paddle_pp_passes.training.config import load_config
 from paddle_pp_passes.training.memory import estimate_config
@@ -230,3 +231,12 @@ def test_a_bucket_hides_behind_the_work_until_the_next_large_one_is_whole():
         assert scatters.waits(2.0, 3.0) == pytest.approx(0.0)
         assert scatters.waits(3.0, 3.0) == pytest.approx(0.5)
     assert Scatters.of([(3.0, 100), (0.0, 0)]).waits(2.0, 3.0) == pytest.approx(2.0)
+
+
+@pytest.mark.parametrize(("microbatches", "chunks"), [(16, 8), (64, 4)])
+def test_many_stages_are_avoided_only_where_they_are_slow_to_compile(microbatches, chunks):
+    forecasts = [
+        Forecast(Layout(pp_degree=8, chunks=n, recompute=True), seconds, 0, 0, 8, microbatches)
+        for n, seconds in ((4, 10.0), (8, 9.6))
+    ]
+    assert min(forecasts, key=lambda each: each.score).layout.chunks == chunks

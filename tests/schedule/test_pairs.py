@@ -14,6 +14,7 @@ from paddle_pp_passes.schedule import (
     validate,
 )
 from paddle_pp_passes.schedule.actions import parse_cell
+from paddle_pp_passes.schedule.auto import fitting, portfolio
 from paddle_pp_passes.schedule.auto.fitting import Option, fit
 from paddle_pp_passes.schedule.auto.workload import JobCost, StageCost, Workload
 from paddle_pp_passes.schedule.interleaving import Phase, in_sequence, interleave, timed
@@ -104,3 +105,16 @@ def test_auto_pairs_only_within_the_memory(ranks, chunks, tight, room):
 
 def test_auto_does_not_pair_where_the_turns_cost_more_than_they_hide():
     assert not fitted(1, 1, 4, exchange=0.01, switch_seconds=0.1).schedule.pairs
+
+
+def test_a_search_is_not_repeated_with_the_same_budget(monkeypatch):
+    searched, search = [], fitting._search
+
+    def counted(workload, attempt, effort):
+        searched.append((attempt.option, attempt.is_split))
+        return search(workload, attempt, effort)
+
+    monkeypatch.setattr(fitting, "_search", counted)
+    monkeypatch.setattr(portfolio, "_MOST_VISITS", 1000)  # As if the problem were huge.
+    fitted(7, 2, 9)
+    assert searched and len(searched) == len(set(searched))

@@ -17,7 +17,7 @@ from paddle_pp_passes.schedule import generators
 from paddle_pp_passes.schedule.actions import Action, B, Cell, F, I, Overlap, Schedule, W
 from paddle_pp_passes.schedule.auto.bound import lower_bound
 from paddle_pp_passes.schedule.auto.limits import least_memory
-from paddle_pp_passes.schedule.auto.portfolio import search
+from paddle_pp_passes.schedule.auto.portfolio import passes_for, search
 from paddle_pp_passes.schedule.auto.workload import Workload
 from paddle_pp_passes.schedule.costs import Costs
 from paddle_pp_passes.schedule.pairs import with_gainful_pairs
@@ -91,7 +91,10 @@ def fit(workload: Workload, options: tuple[Option, ...], effort: float) -> Fitte
         first = [(tried(attempt, effort * _FIRST_SHARE), attempt) for attempt in attempts]
         best = min(seconds for seconds, _ in found)
         attempts = [attempt for seconds, attempt in first if seconds <= best * (1 + _WITHIN_REACH)]
-        effort /= max(1, len(attempts))
+        passes = functools.partial(passes_for, options[0].placement, workload.microbatches)
+        spent, effort = passes(effort * _FIRST_SHARE), effort / max(1, len(attempts))
+        if passes(effort) <= spent:  # A huge problem gets the least budget at either effort.
+            attempts = []
     for attempt in attempts:
         tried(attempt, effort)
     return min(found, key=lambda each: each[0])[1]

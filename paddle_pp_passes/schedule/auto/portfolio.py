@@ -96,10 +96,10 @@ def search(
     return SearchResult(schedule, makespan, min(bounds.values()), costs)
 
 
-def _passes(problem: Problem, effort: float) -> int:
+def passes_for(placement: StagePlacement, microbatches: int, effort: float) -> int:
     """How many sweeps to spend. Small problems need few, and large ones can afford few."""
     # A visit looks ahead along each of the rank's streams.
-    jobs, chunks = problem.size, len(problem.placement) / len(problem.capacity)
+    jobs, chunks = 3 * len(placement) * microbatches, len(placement) / (max(placement) + 1)
     most = _MOST_VISITS / jobs / max(1, chunks / 2)
     return max(_LEAST_PASSES, round(effort * min(max(80, jobs**2 / 300), most)))
 
@@ -138,7 +138,7 @@ class _Search:
         self._trials: list[_Trial] = []
         first = self._problems[0]
         self._best = _Solution(first, first.time(starts.one_at_a_time(first)))
-        self._passes_left: float = _passes(first, effort)
+        self._passes_left: float = passes_for(first.placement, microbatches, effort)
         self._patience = max(_LEAST_PATIENCE / first.size, _PATIENCE_SHARE * self._passes_left)
         self._passes_without_gain = 0.0
 
