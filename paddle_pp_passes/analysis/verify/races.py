@@ -29,9 +29,9 @@ class _Relative(NamedTuple):
     """A clock within a job, whatever came before that."""
 
     numbers: tuple[int, ...]
-    """For each stream, the last of the job's own stretches that is done, or 0."""
+    """For each stream, the number up to which the job's own stretches are done, or 0."""
     follows: frozenset[int]
-    """The clocks whose readings at the job's start it has taken in."""
+    """The streams, or the host, whose clocks at the job's start it has taken in."""
 
     def after(self, other: _Relative) -> _Relative:
         return _Relative(tuple(map(max, self.numbers, other.numbers)), self.follows | other.follows)
@@ -113,8 +113,8 @@ class StreamOrder:
                 done, check = clock.numbers[conflict.stream], (stretch, conflict, buffer)
                 if conflict.precedes(stretch) and done < conflict.number:
                     raise self._race(job, *check, job)
-                # A stream runs in order: a wait for this job's work, or for a later stretch of
-                # the other job, covers the conflict.
+                # A stream runs in order. So a wait for this job's work on it covers the conflict,
+                # as does a check of a later stretch of the same run, which the lifetime selects.
                 key = stretch.stream, conflict.program, conflict.stream, lifetime
                 if not done and conflict.number > checked[key]:
                     checked[key] = conflict.number
