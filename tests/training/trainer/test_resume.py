@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ import pytest
 from paddle_pp_passes.errors import CheckpointError
 from paddle_pp_passes.pipeline import Pipeline
 from paddle_pp_passes.runtime.checkpoint import format as files
+from paddle_pp_passes.runtime.launch.signals import deferring_sigterm
 from paddle_pp_passes.training.config import load_config
 from paddle_pp_passes.training.data.datasets import load_data
 from paddle_pp_passes.training.setup import build_setup
@@ -111,14 +113,22 @@ def test_only_the_last_checkpoints_are_kept(finished):
 
 
 def send_sigterm_during(monkeypatch, method, call):
-    original, calls = getattr(Pipeline, method), []
+    original, calls, events = getattr(Pipeline, method), [], []
+
+    @contextmanager
+    def deferring(seconds):
+        with deferring_sigterm(seconds) as event:
+            events.append(event)
+            yield event
 
     def signalling(*arguments):
         calls.append(checkpoints())
         if len(calls) == call:
             os.kill(os.getpid(), signal.SIGTERM)
+            assert events[-1].wait(30)  # A thread notices it, which can outlast so tiny a step.
         return original(*arguments)
 
+    monkeypatch.setattr("paddle_pp_passes.training.trainer.loop.deferring_sigterm", deferring)
     monkeypatch.setattr(Pipeline, method, signalling)
     return calls
 
